@@ -29,6 +29,25 @@ Tensors build_rows(Tensor edge_index, int64_t row_axis, int64_t num_loops, int64
   return arrays;
 }
 
+// These three have no use for the plan's chunk size.
+void order_nodes(Tensors by_dst, Tensors by_src, Tensor ranks, int64_t stream) {
+  launch(OrderNodes{rows_of(by_dst, 0), rows_of(by_src, 0), pointer<int32_t>(ranks)}, ranks,
+         stream);
+}
+
+void count_columns(Tensors rows, Optional ranks, int64_t window_rows, int64_t one_in, Tensor count,
+                   int64_t stream) {
+  launch(CountColumns{rows_of(rows, 0), pointer<int32_t>(ranks), static_cast<int32_t>(window_rows),
+                      static_cast<int32_t>(one_in), pointer<uint32_t>(count)},
+         count, stream);
+}
+
+void into_spans(Tensors rows, Optional ranks, Tensor items, Tensor starts, int64_t stream) {
+  launch(IntoSpans{rows_of(rows, 0), pointer<int32_t>(ranks), size(starts, 0) - 1,
+                   pointer<Item>(items), pointer<int32_t>(starts)},
+         items, stream);
+}
+
 }  // namespace
 
 EDGEFUSE_DEFINE(EDGEFUSE_LIBRARY, library) {
@@ -37,11 +56,21 @@ EDGEFUSE_DEFINE(EDGEFUSE_LIBRARY, library) {
   library.def(
       "build_rows(Tensor edge_index, int row_axis, int num_loops, int num_rows, int chunk, "
       "int stream) -> Tensor[]");
+  library.def("order_nodes(Tensor[] by_dst, Tensor[] by_src, Tensor(a!) ranks, int stream) -> ()");
+  library.def(
+      "count_columns(Tensor[] rows, Tensor? ranks, int window_rows, int one_in, Tensor(a!) count, "
+      "int stream) -> ()");
+  library.def(
+      "into_spans(Tensor[] rows, Tensor? ranks, Tensor(a!) items, Tensor(b!) starts, int stream) "
+      "-> ()");
 }
 
 EDGEFUSE_IMPLEMENT(EDGEFUSE_LIBRARY, library) {
   library.impl("copy_ids", TORCH_BOX(&copy_ids));
   library.impl("build_rows", TORCH_BOX(&build_rows));
+  library.impl("order_nodes", TORCH_BOX(&order_nodes));
+  library.impl("count_columns", TORCH_BOX(&count_columns));
+  library.impl("into_spans", TORCH_BOX(&into_spans));
 }
 
 }  // namespace edgefuse

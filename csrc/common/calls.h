@@ -76,6 +76,32 @@ struct BuildRows {
   DegreeScales scales;
 };
 
+// Each node's place in an order that keeps communities together. There are edges, on one set of
+// at most 2^28 nodes.
+struct OrderNodes {
+  Rows by_dst;
+  Rows by_src;
+  int32_t* ranks;
+};
+
+// Adds to `count` the distinct sources of each window of rows, for a sample of one in `one_in`.
+struct CountColumns {
+  Rows rows;
+  const int32_t* ranks;  // optional: the order of the rows
+  int32_t window_rows;
+  int32_t one_in;
+  uint32_t* count;
+};
+
+// The arrays of a plan with spans: see `Rows`.
+struct IntoSpans {
+  Rows rows;
+  const int32_t* ranks;  // optional
+  int32_t num_spans;
+  Item* items;
+  int32_t* starts;  // [num_spans + 1]
+};
+
 // The message of edge e from j to i is
 //   weight[e] * src_scale[j] * dst_scale[i] * relu(x[j] + attr[e]).
 struct Messages {
@@ -197,6 +223,9 @@ template <class Id>
 void run(const CopyIds<Id>& call, const Runtime& runtime);
 void run(const PadHeads& call, const Runtime& runtime);
 void run(const BuildRows& call, const Runtime& runtime);
+void run(const OrderNodes& call, const Runtime& runtime);
+void run(const CountColumns& call, const Runtime& runtime);
+void run(const IntoSpans& call, const Runtime& runtime);
 void run(const Aggregate& call, const Runtime& runtime);
 void run(const AggregateBackward& call, const Runtime& runtime);
 void run(const RouteToWinners& call, const Runtime& runtime);

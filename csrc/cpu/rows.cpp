@@ -4,6 +4,9 @@
 #include <vector>
 
 #include "common/calls.h"
+#include "common/clusters.h"
+#include "common/reuse.h"
+#include "common/spans.h"
 
 namespace edgefuse {
 

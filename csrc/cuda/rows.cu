@@ -7,15 +7,16 @@
 #include <cub/block/block_radix_sort.cuh>
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
-#include <cub/device/device_radix_sort.cuh>
 
+#include "common/clusters.h"
+#include "common/reuse.h"
+#include "common/spans.h"
 #include "cuda/launch.cuh"
 
 namespace edgefuse {
 namespace {
 
 constexpr int kTileRows = 256;
-constexpr int kLengthStep = 4;  // rows whose lengths round up alike keep their order
 
 // A number of items for each part of the plan.
 struct Counts {
@@ -132,7 +133,7 @@ __global__ void place_items(Rows rows, const Counts* tile_starts) {
   const int64_t row = thread_index();
   const bool exists = row < rows.num_rows;
   const int degree = exists ? rows.offsets[row + 1] - rows.offsets[row] : 0;
-  const int length = ceil_div(degree, kLengthStep);
+  const int length = ceil_div(degree, kBatchEdges);  // rows of as many batches keep their order
 
   __shared__ Counts tile_items[kTileRows];
   __shared__ int tile_lengths[kTileRows];
@@ -245,13 +246,7 @@ void run(const BuildRows& call, const Runtime& runtime) {
   if (num_edges > 0) {
     int32_t* ids = rows.neighbours;  // free until describe_rows fills it
     make_keys<<<edge_blocks, kTileRows, 0, stream>>>(call.edges, rows.num_rows, keys, ids);
-    size_t bytes = 0;
-    const auto sort = [&](void* space) {
-      check(cub::DeviceRadixSort::SortPairs(space, bytes, keys, sorted_keys, ids, rows.edges,
-                                            rows.num_edges, 0, key_bits, stream));
-    };
-    sort(nullptr);
-    sort(runtime.allocate(bytes).get());
+    sort_pairs(keys, ids, rows.num_edges, key_bits, sorted_keys, rows.edges, runtime);
   }
   describe_rows<<<std::max(edge_blocks, num_tiles), kTileRows, 0, stream>>>(call, sorted_keys,
                                                                             tile_counts);

@@ -10,13 +10,16 @@ import edgefuse as ef
 from edgefuse.backends.fused import settings
 from edgefuse.graph.clusters import cluster_ranks
 from edgefuse.graph.locality import Locality, measure_locality
-from edgefuse.graph.spans import ITEM_COST, LENGTH_STEP, into_spans
+from edgefuse.graph.spans import into_spans
+
+ITEM_COST = LENGTH_STEP = 4  # as in csrc/common/spans.h
 
 
 def both_directions(graph):
     return graph._rows(), graph.reversed()._rows()
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_order_holds_every_node_once_and_is_the_same_every_time(kind, device):
     graph = KINDS[kind].graph(device)
@@ -26,6 +29,20 @@ def test_an_order_holds_every_node_once_and_is_the_same_every_time(kind, device)
     else:
         assert sorted(ranks.tolist()) == list(range(graph.num_dst))
         assert torch.equal(ranks, cluster_ranks(*both_directions(graph)))
+
+
+@pytest.mark.parametrize("kind", ["star", "path", "loops_only", "one_edge_repeated"])
+def test_an_order_of_a_degenerate_graph(kind, device):
+    ids = torch.arange(5000, device=device)
+    zeros = torch.zeros_like(ids)
+    src, dst = {
+        "star": (ids, zeros),
+        "path": (ids[:-1], ids[1:]),
+        "loops_only": (ids, ids),
+        "one_edge_repeated": (zeros, zeros + 1),
+    }[kind]
+    ranks = cluster_ranks(*both_directions(ef.Graph.from_edge_index(torch.stack([src, dst]), 5000)))
+    assert torch.equal(ranks.sort().values, ids.int())
 
 
 def test_shuffled_communities_are_found_again(device):
@@ -43,6 +60,13 @@ def test_reuse_counts_edges_for_each_distinct_source_of_a_window(device):
     dst = torch.arange(256, device=device).repeat_interleave(3)
     graph = ef.Graph.from_edge_index(torch.stack([torch.arange(768).to(dst) % 3, dst]), (3, 256))
     assert measure_locality(*both_directions(graph)) == Locality(None, 128, 64)
+
+
+def test_a_sample_gives_about_the_reuse_of_the_whole(device, monkeypatch):
+    rows = both_directions(communities(8192, 512, 24).graph(device))
+    whole = measure_locality(*rows)
+    monkeypatch.setattr("edgefuse.graph.locality.MEASURED_EDGES", 2**15)
+    assert measure_locality(*rows)[1:] == pytest.approx(whole[1:], rel=0.05)
 
 
 @pytest.mark.parametrize("num_spans", [1, 7, 1000])

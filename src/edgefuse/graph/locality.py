@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from edgefuse.graph.clusters import cluster_ranks
-from edgefuse.graph.rows import Rows
+from edgefuse.graph.context import current_stream
+from edgefuse.graph.rows import Rows, kernels_on
 
 FEWEST_EDGES = 2**18
 """On a smaller graph a kernel is mostly its launch, so no order would ever pay back."""
 BLOCK_ROWS, TILE_ROWS = 128, 64
 """About as many rows as a block of the gather kernels has in hand, and as a tile has."""
-MEASURED_EDGES = 2**20
-"""Windows are sampled down to about this."""
+MEASURED_EDGES = 2**18
+"""A larger graph is sampled down to about this."""
 WORTH_REORDERING = 1.15
 """The given order also reads and writes in sequence, so a new one must be this much better."""
 
@@ -29,22 +30,22 @@ class Locality(NamedTuple):
 
 
 def measure_locality(by_dst: Rows, by_src: Rows) -> Locality:
-    given = Locality(None, _reuse(by_dst, None, BLOCK_ROWS), _reuse(by_dst, None, TILE_ROWS))
     ranks = cluster_ranks(by_dst, by_src)
-    if ranks is None:
-        return given
-    reuse = _reuse(by_dst, ranks, BLOCK_ROWS)
-    better = reuse > WORTH_REORDERING * given.reuse
-    return given._replace(ranks=ranks, reuse=reuse) if better else given
+    given, in_tiles, reordered = _reuse(
+        by_dst, (None, BLOCK_ROWS), (None, TILE_ROWS), (ranks, BLOCK_ROWS)
+    )
+    if reordered > WORTH_REORDERING * given:
+        return Locality(ranks, reordered, in_tiles)
+    return Locality(None, given, in_tiles)
 
 
-def _reuse(rows: Rows, ranks: Tensor | None, window_rows: int) -> float:
+def _reuse(rows: Rows, *windows: tuple[Tensor | None, int]) -> list[float]:
+    """For each order of the rows and height of a window, with one read-back."""
     _, offsets, neighbours, _ = rows.arrays
-    degrees = offsets.diff().long()
-    places = torch.arange(len(degrees), device=degrees.device) if ranks is None else ranks.long()
-    window = places // window_rows
-    taken = degrees * (window % (len(neighbours) // MEASURED_EDGES + 1) == 0)
-    row = torch.repeat_interleave(taken)
-    turn = torch.arange(len(row), device=row.device) - (taken.cumsum(0) - taken)[row]
-    columns = (window[row] << 31 | neighbours[offsets[row] + turn]).unique()
-    return len(row) / max(len(columns), 1)
+    kernels, stream = kernels_on(offsets.device), current_stream(offsets.device)
+    one_in = len(neighbours) // MEASURED_EDGES + 1
+    counts = offsets.new_zeros(len(windows))
+    for (ranks, height), count in zip(windows, counts, strict=True):
+        kernels.count_columns(rows.arrays, ranks, height, one_in, count, stream)
+    num_edges, *columns = torch.cat([offsets[-1:], counts]).tolist()
+    return [num_edges / (max(count, 1) * one_in) for count in columns]

@@ -1,6 +1,6 @@
 """A graph's edges grouped by one endpoint, with the work plan. See csrc/common/rows.h."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,11 @@ class Rows(NamedTuple):
     """Rows with more edges are cut into several items."""
     inverse_degree: Tensor
     inverse_sqrt_degree: Tensor
+
+
+def kernels_on(device: torch.device) -> Any:
+    """Those that prepare a graph."""
+    return native.load(native.Unit(device.type, "rows"))
 
 
 def chunk_size(num_edges: int, num_rows: int, device: torch.device) -> int:
@@ -53,7 +58,7 @@ def build_rows(
     if chunk is None:
         chunk = chunk_size(edge_index.size(1) + num_loops, num_rows, device)
     chunk = min(max(chunk, SHORTEST_CHUNK), MAX_SIZE)
-    *arrays, inverse, inverse_sqrt = native.load(native.Unit(device.type, "rows")).build_rows(
+    *arrays, inverse, inverse_sqrt = kernels_on(device).build_rows(
         edge_index, row_axis, num_loops, num_rows, chunk, current_stream(device)
     )
     return Rows(arrays, chunk, inverse, inverse_sqrt)
