@@ -79,6 +79,15 @@ def edges_per_column(graph: Graph, height: int = 16) -> float:
     return graph.derived((edges_per_column, height), measure)
 
 
+def cut_windows(offsets: Tensor, most_tiles: int) -> tuple[Tensor, Tensor, Tensor]:
+    """How many pieces of at most `most_tiles` each window needs, and each piece's window and place
+    in it. An empty window has one piece too, which writes its zeros."""
+    counts = ((offsets.diff() + most_tiles - 1) // most_tiles).clamp(min=1)
+    window = torch.repeat_interleave(counts)
+    place = torch.arange(len(window), device=window.device) - (counts.cumsum(0) - counts)[window]
+    return counts, window, place
+
+
 class _Placement(NamedTuple):
     """The tiles of each window, and then an int64 for each visible edge."""
 

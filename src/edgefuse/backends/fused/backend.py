@@ -11,14 +11,15 @@ from torch import Tensor
 from edgefuse import native
 from edgefuse.backends.arguments import ATTENTION_TENSORS, Attention, Messages, Norm
 from edgefuse.backends.base import Call, KernelBackend
+from edgefuse.backends.card import too_old_reason
 from edgefuse.backends.fused import on_tiles, settings
 from edgefuse.backends.fused.plans import Plan, plan_for, source_positions
 from edgefuse.graph import Graph
 from edgefuse.graph.context import current_stream
 from edgefuse.graph.rows import PLAIN_LAUNCH
-from edgefuse.native.toolchain import OLDEST_GPU
 
 _REDUCE_CODES = {"sum": 0, "max": 1, "min": 2}
+_PACK_BYTES = 16
 
 
 class FusedBackend(KernelBackend):
@@ -41,8 +42,8 @@ class FusedBackend(KernelBackend):
             return f"the tensors are on {call.device}"
         if call.dtype not in native.DTYPES:
             return f"it has no kernels for {call.dtype}; `auto` and `torch_native` take any dtype"
-        if self.name == "cuda" and torch.cuda.get_device_capability(call.device) < OLDEST_GPU:
-            return "it needs a GPU of compute capability 8.0 or newer"
+        if reason := too_old_reason(call.device):
+            return reason
         if call.op == "edge_softmax":
             unit = native.Unit(self.name, "softmax")
         elif call.op in ("aggregate", "edge_dot"):

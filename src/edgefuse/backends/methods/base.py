@@ -10,11 +10,11 @@ from torch import Tensor
 from edgefuse import native
 from edgefuse.backends.arguments import Attention
 from edgefuse.backends.base import Backend, Call, Scope
+from edgefuse.backends.card import too_old_reason
 from edgefuse.backends.dropout import dropout_factors
 from edgefuse.backends.fused import FusedBackend
 from edgefuse.graph import Graph
 from edgefuse.graph.context import is_tracing
-from edgefuse.native.toolchain import OLDEST_GPU
 
 FUSED = FusedBackend("cuda")
 
@@ -33,9 +33,7 @@ class MethodBackend(Backend):
     def unsupported_reason(self, call: Call) -> str | None:
         if reason := super().unsupported_reason(call):
             return reason
-        if torch.cuda.get_device_capability(call.device) < OLDEST_GPU:
-            return "it needs a GPU of compute capability 8.0 or newer"
-        return self._build_failure
+        return too_old_reason(call.device) or self._build_failure
 
     @functools.cached_property
     def _build_failure(self) -> str | None:

@@ -11,7 +11,7 @@ from edgefuse.backends.methods.base import FUSED, MethodBackend, after_dropout, 
 from edgefuse.backends.spmm import SUMS, SpmmBackend, node_scales
 from edgefuse.graph import Graph
 from edgefuse.graph.context import current_stream
-from edgefuse.graph.tiles import tile_edges_of, tiles_of
+from edgefuse.graph.tiles import cut_windows, tile_edges_of, tiles_of
 
 _TILE_SHAPE = (16, 32)
 _SEGMENT_TILES = 16
@@ -79,10 +79,7 @@ def _plan(graph: Graph) -> _Plan:
     def build() -> _Plan:
         tiles = tiles_of(graph, *_TILE_SHAPE)
         offsets = tiles.offsets.long()
-        # An empty window has one segment too, which writes its zeros.
-        counts = ((offsets.diff() + _SEGMENT_TILES - 1) // _SEGMENT_TILES).clamp(min=1)
-        window = torch.repeat_interleave(counts)
-        index = torch.arange(len(window), device=graph.device) - (counts.cumsum(0) - counts)[window]
+        counts, window, index = cut_windows(offsets, _SEGMENT_TILES)
         begin = offsets[window] + index * _SEGMENT_TILES
         end = torch.minimum(begin + _SEGMENT_TILES, offsets[window + 1])
         slot = torch.where(counts[window] > 1, index, -1)

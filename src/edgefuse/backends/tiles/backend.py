@@ -7,6 +7,7 @@ from torch import Tensor
 
 from edgefuse.backends.arguments import Attention, Norm
 from edgefuse.backends.base import Call, Scope
+from edgefuse.backends.card import too_old_reason
 from edgefuse.backends.spmm import SpmmBackend
 from edgefuse.graph import Graph
 from edgefuse.graph.context import is_tracing
@@ -38,9 +39,7 @@ class TileBackend(SpmmBackend):
             return "Triton's interpreter computes bf16 wrongly" if is_bf16 else None
         if call.device.type != "cuda":
             return "it runs on the CPU only in Triton's interpreter, with TRITON_INTERPRET=1"
-        if torch.cuda.get_device_capability(call.device) < (8, 0):
-            return "it needs a GPU of compute capability 8.0 or newer"
-        return None
+        return too_old_reason(call.device)
 
     def spmm(self, graph: Graph, x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
         from edgefuse.backends.tiles.sums import neighbour_sum

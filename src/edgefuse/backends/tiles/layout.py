@@ -1,10 +1,10 @@
 """Chooses the shape of a launch from the graph's statistics, the width and the dtype."""
 
-import functools
 from typing import Literal, NamedTuple
 
 import torch
 
+from edgefuse.backends.card import processors_of
 from edgefuse.graph import Graph
 from edgefuse.graph.tiles import edges_per_column, tiles_of
 
@@ -49,17 +49,10 @@ def choose_layout(
     stages = SHALLOW if kind != "sum" and width * column_bytes >= TILE_BYTES else DEEP
 
     steps = tiles_of(graph, height, width).columns.size(0) * heads * -(-size // block)
-    fair_share = steps // (PROGRAMS_PER_PROCESSOR * _processors(graph.device))
+    fair_share = steps // (PROGRAMS_PER_PROCESSOR * processors_of(graph.device))
     piece_tiles = _power_of_two(fair_share, *PIECE_TILES)
     return Layout(height, width, block, piece_tiles, warps=height // 16, stages=stages)
 
 
 def _power_of_two(at_least: int, lowest: int, highest: int) -> int:
     return min(1 << (max(at_least, lowest) - 1).bit_length(), highest)
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1
-    return torch.cuda.get_device_properties(device).multi_processor_count

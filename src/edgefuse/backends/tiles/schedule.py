@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.graph import Graph
-from edgefuse.graph.tiles import Tiles, tiles_of
+from edgefuse.graph.tiles import Tiles, cut_windows, tiles_of
 
 
 class Schedule(NamedTuple):
@@ -30,12 +30,10 @@ def schedule_of(graph: Graph, height: int, width: int, piece_tiles: int) -> Sche
 def _cut(tiles: Tiles, piece_tiles: int) -> Schedule:
     offsets = tiles.offsets.long()
     lengths = offsets.diff()
-    counts = ((lengths + piece_tiles - 1) // piece_tiles).clamp(min=1)
+    counts, window, rank = cut_windows(offsets, piece_tiles)
     slots = torch.where(counts > 1, counts, 0)
     first_slots = slots.cumsum(0) - slots
 
-    window = torch.repeat_interleave(counts)
-    rank = torch.arange(window.numel(), device=window.device) - (counts.cumsum(0) - counts)[window]
     first, end = (
         offsets[window] + lengths[window] * cut // counts[window] for cut in (rank, rank + 1)
     )
