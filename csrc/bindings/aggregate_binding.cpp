@@ -44,13 +44,22 @@ void backward(Tensors by_src, Integers settings, Optional x, Optional attr, Opti
          grad_x, stream);
 }
 
+// With a strip, `result` holds fp32 zeros to add to. With 0 for it, it is the gradient to write.
 void route_to_winners(Tensor edge_index, int64_t dst_axis, int64_t num_loops, Tensor grad_out,
-                      Tensor winners, Optional weight, Tensor grad_x, int64_t stream) {
+                      Tensor winners, Optional weight, int64_t strip_columns, Tensor result,
+                      int64_t stream) {
   Inputs in(grad_out, stream);
-  launch(RouteToWinners{edges_of(edge_index, dst_axis, num_loops), grad_out.size(0),
-                        in.shape.heads * in.shape.width, in.dense<Element>(grad_out),
-                        in.dense<int32_t>(winners), pointer<float>(grad_x), in.dense(weight)},
-         grad_x, stream);
+  launch(RouteToWinners{.by_dst = edges_of(edge_index, dst_axis, num_loops),
+                        .num_src = result.size(0),
+                        .num_dst = grad_out.size(0),
+                        .width = in.shape.heads * in.shape.width,
+                        .grad_out = in.dense<Element>(grad_out),
+                        .winners = in.dense<int32_t>(winners),
+                        .sums = strip_columns ? pointer<float>(result) : nullptr,
+                        .weight = in.dense(weight),
+                        .strip_columns = static_cast<int32_t>(strip_columns),
+                        .grad_x = strip_columns ? nullptr : pointer<Element>(result)},
+         result, stream);
 }
 
 void edge_dot(Tensors by_dst, Integers settings, Tensor x, Optional attr, Optional src_scale,
@@ -79,7 +88,7 @@ EDGEFUSE_DEFINE(EDGEFUSE_LIBRARY, library) {
       "Tensor(a!) grad_x, Tensor(b!)? grad_attr, int stream) -> ()");
   library.def(
       "route_to_winners(Tensor edge_index, int dst_axis, int num_loops, Tensor grad_out, "
-      "Tensor winners, Tensor? weight, Tensor(a!) grad_x, int stream) -> ()");
+      "Tensor winners, Tensor? weight, int strip_columns, Tensor(a!) result, int stream) -> ()");
   library.def(
       "edge_dot(Tensor[] by_dst, int[] settings, Tensor x, Tensor? attr, Tensor? src_scale, "
       "Tensor? dst_scale, bool relu, Tensor x_dst, Tensor? winners, Tensor(a!) out, int stream) "

@@ -135,14 +135,19 @@ struct AggregateBackward {
 };
 
 // The gradient of min and max over bare rows: add each output's gradient to its winner's source.
+// No size is zero.
 struct RouteToWinners {
   EdgeList by_dst;
+  int64_t num_src;
   int64_t num_dst;
   int32_t width;
   const Element* grad_out;  // dense
   const int32_t* winners;   // dense
-  float* grad_x;            // zeroed
-  const float* weight;      // [E]; optional, and only on the GPU
+  float* sums;              // zeroed
+  // The rest is for the GPU alone.
+  const float* weight;    // [E], optional
+  int32_t strip_columns;  // of `sums`, that are added to at a time
+  Element* grad_x;        // in place of `sums`, to add a column at a time
 };
 
 // out[e, head] = message . x_dst[i], over the columns that e won if there are winners. This is
@@ -207,6 +212,7 @@ struct AttentionBackward {
   const float* grad_scores;
   // Optional, for the GPU: where each position of by_dst is in by_src.
   const int32_t* source_positions;
+  // For GAT on the GPU, with no padding, this may be grad_value itself, which then gets the sum.
   Element* grad_query;
   Element* grad_key;  // where the key is the value, the whole gradient goes to grad_value
   Element* grad_value;

@@ -315,7 +315,7 @@ void run(const RouteToWinners& call, const Runtime& runtime) {
     const int64_t first = task * kTaskColumns, count = std::min(kTaskColumns, width - first);
     const int32_t* const winners = call.winners + first;
     const Element* const grad_out = call.grad_out + first;
-    float* const grad_x = call.grad_x + first;
+    float* const sums = call.sums + first;
     float* targets[kRowsAhead][kTaskColumns];
 
     const auto is_routed = [&](int64_t row) {
@@ -329,7 +329,7 @@ void run(const RouteToWinners& call, const Runtime& runtime) {
     const auto look_up = [&](int64_t row) {
       prefetch(grad_out + row * width, count);
       for (int64_t i = 0; i < count; ++i) {
-        float* target = grad_x + edges.neighbour(winners[row * width + i]) * width + i;
+        float* target = sums + edges.neighbour(winners[row * width + i]) * width + i;
         prefetch(targets[row % kRowsAhead][i] = target);
       }
     };

@@ -4,6 +4,7 @@
 #include "common/scores.h"
 #include "cuda/columns.cuh"
 #include "cuda/pad.cuh"
+#include "cuda/route.cuh"
 #include "cuda/walk.cuh"
 
 namespace edgefuse {
@@ -14,8 +15,9 @@ using Winners = Packed<int32_t, kLaneValues>;
 // How much of `Messages` a kernel looks at. The lean forms keep more loads in flight.
 enum class Form {
   kBare,
-  kScaled,   // weights and source scales, of heads at least a quad wide
-  kGeneral,  // also attr and relu
+  kOneFactor,  // sums of one head, with either weights or source scales
+  kScaled,     // weights and source scales, of heads at least a quad wide
+  kGeneral,    // also attr and relu
 };
 
 template <Reduce kReduce>
@@ -91,6 +93,24 @@ struct Factors {
   }
 };
 
+// `Factors` of the commonest kind, in fewer registers and instructions.
+template <class Batch>
+struct OneFactor {
+  using Ids = typename Batch::Ids;
+  float held[Ids::kEach];
+
+  __device__ void load(const Batch& batch, const Messages& messages, const float* scales,
+                       const Shape&, const Lane&) {
+    const float* table = messages.weight ? messages.weight : scales;
+    EF_UNROLL
+    for (int k = 0; k < Ids::kEach; ++k) {
+      const int index = messages.weight ? batch.held.edge[k] : batch.held.neighbour[k];
+      held[k] = index != kNone ? __ldg(table + static_cast<unsigned>(index)) : 0.0f;
+    }
+  }
+  __device__ float operator[](int i) const { return Ids::share(held, i); }
+};
+
 template <Reduce kReduce>
 __device__ void write_row(const Aggregate& call, const Lane& lane, const Columns& cols,
                           const Reduction<kReduce>& state, float scale) {
@@ -130,22 +150,32 @@ __device__ Reduction<kReduce> reduce_slowly(const Aggregate& call, const Lane& l
   return state;
 }
 
-template <Reduce kReduce, Form kForm, bool kShortRows>
-constexpr Tuning kForward = kForm == Form::kGeneral   ? kGeneralTuning
-                            : kReduce != Reduce::kSum ? kExtremeTuning
-                            : kShortRows              ? kShortSumTuning
-                                                      : kSumTuning;
+// Half precision's sums take eight edges at a time, and so have a kernel for each of these.
+enum class Fit {
+  kAny,
+  kShortRows,
+  kWideGroups,  // with a lane for each edge of a batch
+};
 
-template <Reduce kReduce, Form kForm, bool kShortRows>
-__global__ EF_TUNED((kForward<kReduce, kForm, kShortRows>)) void aggregate(Aggregate call,
-                                                                           Layout layout,
-                                                                           MergeSpace space) {
-  constexpr Tuning kTuning = kForward<kReduce, kForm, kShortRows>;
+template <Reduce kReduce, Form kForm, Fit kFit>
+constexpr Tuning kForward = [] {
+  if (kForm == Form::kGeneral) return kGeneralTuning;
+  if (kReduce != Reduce::kSum) return kExtremeTuning;
+  Tuning tuning = kFit == Fit::kShortRows ? kShortSumTuning : kSumTuning;
+  if (kFit == Fit::kWideGroups) tuning.holders = tuning.batch;
+  return tuning;
+}();
+
+template <Reduce kReduce, Form kForm, Fit kFit>
+__global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate call, Layout layout,
+                                                                     MergeSpace space) {
+  constexpr Tuning kTuning = kForward<kReduce, kForm, kFit>;
   constexpr int kBatch = kTuning.batch;
   constexpr bool kGeneral = kForm == Form::kGeneral, kSum = kReduce == Reduce::kSum;
   const Messages& messages = call.messages;
-  Walk<kBatch, kTuning.pinned> walk(
-      call.by_dst, layout, kGeneral || !kSum || (kForm == Form::kScaled && messages.weight));
+  using RowWalk = EF_WALK(kTuning);
+  using Batch = typename RowWalk::Batch;
+  RowWalk walk(call.by_dst, layout, kGeneral || !kSum || (kForm != Form::kBare && messages.weight));
   const Lane& lane = walk.lane;
   const Columns cols(call.shape, layout, lane, lane.strip);
 
@@ -154,18 +184,21 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kShortRows>)) void aggregate(Aggre
     const float scale = node_scale(messages.dst_scale, lane.item.row, lane.has_row());
     Reduction<kReduce> state(kSum ? kNone : walk.first_edge());
     [[maybe_unused]] Row x[kBatch], attr[kBatch];
-    Factors<kBatch, !kGeneral> factors;
+    std::conditional_t<kForm == Form::kOneFactor, OneFactor<Batch>, Factors<kBatch, !kGeneral>>
+        factors;
     float nan_probe = 0.0f;  // NaN if any value was, and rarely otherwise
-    const auto load = [&](const EdgeBatch<kBatch>& batch) {
+    const auto load = [&](const Batch& batch) {
       EF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         x[i] = cols.load(messages.x, batch.neighbour[i], batch.has(i));
         if (kGeneral)
           attr[i] = cols.load(messages.attr, batch.edge(i), batch.has(i) && messages.attr);
       }
-      if (kForm != Form::kBare) factors.load(batch, messages, messages.src_scale, call.shape, lane);
+      if constexpr (kForm != Form::kBare) {
+        factors.load(batch, messages, messages.src_scale, call.shape, lane);
+      }
     };
-    walk.for_each_batch(load, [&](const EdgeBatch<kBatch>& batch) {
+    walk.for_each_batch(load, [&](const Batch& batch) {
       EF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const float factor = kForm == Form::kBare ? 1.0f : factors[i];
@@ -211,7 +244,7 @@ __global__ EF_TUNED(kBackward<kForm>) void aggregate_backward(AggregateBackward 
   constexpr int kBatch = kBackward<kForm>.batch;
   constexpr bool kGeneral = kForm == Form::kGeneral, kScaled = kForm != Form::kBare;
   const Messages& messages = call.messages;
-  Walk<kBatch> walk(call.by_src, layout, true);
+  EF_WALK(kBackward<kForm>) walk(call.by_src, layout, true);
   const Lane& lane = walk.lane;
   const Columns cols(call.shape, layout, lane, lane.strip);
   const bool gated = kGeneral && messages.relu, contested = !kGeneral || call.winners;
@@ -255,41 +288,6 @@ __global__ EF_TUNED(kBackward<kForm>) void aggregate_backward(AggregateBackward 
   // EVOLVE-BLOCK-END
 }
 
-__device__ float to_float(Element value) {
-  Packed<Element, 4 / sizeof(Element)> packed{};
-  memcpy(&packed, &value, sizeof(Element));
-  return packed[0];
-}
-
-// A warp takes a row, so that lanes with the same winner add to neighbouring addresses.
-__global__ __launch_bounds__(kBlockThreads) void route_to_winners(RouteToWinners call) {
-  constexpr int kAhead = 4;
-  const int64_t row = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) / kWarpLanes;
-  if (row >= call.num_dst) return;
-  for (int first = threadIdx.x % kWarpLanes; first < call.width; first += kAhead * kWarpLanes) {
-    int winner[kAhead];
-    Element grad[kAhead];
-    EF_UNROLL
-    for (int i = 0; i < kAhead; ++i) {
-      const int column = first + i * kWarpLanes;
-      winner[i] = column < call.width ? __ldcs(call.winners + row * call.width + column) : kNone;
-      grad[i] = column < call.width ? call.grad_out[row * call.width + column] : Element{};
-    }
-    float weight[kAhead];
-    EF_UNROLL
-    for (int i = 0; i < kAhead; ++i) {
-      weight[i] = head_scalar(call.weight, winner[i], 1, 0, winner[i] != kNone, 1.0f);
-      if (winner[i] != kNone) winner[i] = call.by_dst.neighbour(winner[i]);
-    }
-    EF_UNROLL
-    for (int i = 0; i < kAhead; ++i) {
-      if (winner[i] == kNone) continue;
-      atomicAdd(call.grad_x + int64_t{winner[i]} * call.width + first + i * kWarpLanes,
-                weight[i] * to_float(grad[i]));
-    }
-  }
-}
-
 template <bool kGeneral>
 constexpr Tuning kDotTuning = kGeneral ? kGeneralTuning : kEdgeDotTuning;
 
@@ -300,7 +298,7 @@ __global__ EF_TUNED(kDotTuning<kGeneral>) void edge_dot(EdgeDot call, Layout lay
   constexpr int kBatch = kDotTuning<kGeneral>.batch;
   using EdgeTurns = Turns<kBatch, !kGeneral>;
   const Messages& messages = call.messages;
-  Walk<kBatch> walk(call.by_dst, layout, true);
+  EF_WALK(kDotTuning<kGeneral>) walk(call.by_dst, layout, true);
   const Lane& lane = walk.lane;
   const bool writes = EdgeTurns::writes(lane) && lane.head < call.shape.heads;
 
@@ -359,33 +357,43 @@ __global__ EF_TUNED(kDotTuning<kGeneral>) void edge_dot(EdgeDot call, Layout lay
 bool is_scaled(const Messages& messages) { return messages.weight || messages.src_scale; }
 bool is_general(const Messages& messages) { return messages.attr || messages.relu; }
 
-template <Reduce kReduce, Form kForm, bool kShortRows = false>
+template <Reduce kReduce, Form kForm, Fit kFit = Fit::kAny>
 void launch_reduction(const Aggregate& call, const Layout& layout, const Runtime& runtime) {
-  constexpr Tuning kTuning = kForward<kReduce, kForm, kShortRows>;
-  launch_walk<Reduction<kReduce>>(aggregate<kReduce, kForm, kShortRows>,
+  constexpr Tuning kTuning = kForward<kReduce, kForm, kFit>;
+  launch_walk<Reduction<kReduce>>(aggregate<kReduce, kForm, kFit>,
                                   walk_geometry(call.by_dst, layout, kTuning), call, call.by_dst,
                                   layout, runtime);
 }
 
 template <Reduce kReduce, Form kForm>
 void launch_lean(const Aggregate& call, const Layout& layout, const Runtime& runtime) {
-  if (call.by_dst.num_edges < int64_t{kShortRow} * call.by_dst.num_rows) {
-    launch_reduction<kReduce, kForm, kHalf && kReduce == Reduce::kSum>(call, layout, runtime);
-  } else {
-    launch_reduction<kReduce, kForm>(call, layout, runtime);
+  if constexpr (kHalf && kReduce == Reduce::kSum) {
+    if (has_short_rows(call.by_dst)) {
+      return launch_reduction<kReduce, kForm, Fit::kShortRows>(call, layout, runtime);
+    }
+    // `Factors` are shared within a quad, because heads may be no wider.
+    constexpr Fit kWide = kForm == Form::kScaled ? Fit::kAny : Fit::kWideGroups;
+    if (1 << layout.group_shift >= kSumTuning.batch) {
+      return launch_reduction<kReduce, kForm, kWide>(call, layout, runtime);
+    }
   }
+  launch_reduction<kReduce, kForm>(call, layout, runtime);
 }
 
 template <Reduce kReduce>
 void run_reduction(const Aggregate& call, const Runtime& runtime) {
+  const Messages& messages = call.messages;
   const Layout layout = feature_layout(call.shape, call.by_dst.launch.strip_bytes, false);
-  const bool scaled = is_scaled(call.messages);
-  if (is_general(call.messages) || (scaled && layout.has_narrow_heads())) {
+  const bool scaled = is_scaled(messages);
+  const bool has_one_factor = call.shape.heads == 1 && !(messages.weight && messages.src_scale);
+  if (is_general(messages) || (scaled && layout.has_narrow_heads())) {
     launch_reduction<kReduce, Form::kGeneral>(call, layout, runtime);
-  } else if (scaled) {
-    launch_lean<kReduce, Form::kScaled>(call, layout, runtime);
-  } else {
+  } else if (!scaled) {
     launch_lean<kReduce, Form::kBare>(call, layout, runtime);
+  } else if (kReduce == Reduce::kSum && has_one_factor) {
+    launch_lean<Reduce::kSum, Form::kOneFactor>(call, layout, runtime);
+  } else {
+    launch_lean<kReduce, Form::kScaled>(call, layout, runtime);
   }
 }
 
@@ -409,13 +417,6 @@ void run(const AggregateBackward& call, const Runtime& runtime) {
   const Tuning tuning = general ? kBackward<Form::kGeneral> : kBackward<Form::kBare>;
   launch_walk<Floats>(kernel, walk_geometry(call.by_src, layout, tuning), call, call.by_src, layout,
                       runtime);
-}
-
-void run(const RouteToWinners& call, const Runtime& runtime) {
-  if (call.num_dst == 0) return;
-  const int64_t blocks = ceil_div<int64_t>(call.num_dst * kWarpLanes, kBlockThreads);
-  route_to_winners<<<blocks, kBlockThreads, 0, enter(runtime)>>>(call);
-  check(cudaGetLastError());
 }
 
 void run(const EdgeDot& call, const Runtime& runtime) {

@@ -22,14 +22,16 @@ struct WeightedValues {
 template <Form kForm>
 constexpr Tuning kForward = tuning_of<kForm>(kAttendTuning);
 
-template <Form kForm>
+// `kBare` is for calls that have nothing for each edge, and spares their registers.
+template <Form kForm, bool kBare>
 __global__ EF_TUNED(kForward<kForm>) void attend(Attention call, Layout layout, MergeSpace space,
-                                                 bool per_edge) {
+                                                 bool has_per_edge) {
+  const bool per_edge = !kBare && has_per_edge;
   constexpr int kBatch = kForward<kForm>.batch;
   using EdgeTurns = Turns<kBatch, kForm == Form::kUsual>;
   constexpr int kOwn = EdgeTurns::kOwn;
   const AttentionInputs& in = call.in;
-  Walk<kBatch, kForward<kForm>.pinned> walk(call.by_dst, layout, per_edge);
+  EF_WALK(kForward<kForm>) walk(call.by_dst, layout, per_edge);
   const Lane& lane = walk.lane;
   const Head<kForm> head(in, call.shape, layout, lane);
   const DropoutMask mask(in.dropout, lane.head);
@@ -115,8 +117,10 @@ void run(const Attention& call, const Runtime& runtime) {
   const Layout layout = feature_layout(call.shape, rows.launch.strip_bytes, true);
   const bool per_edge = call.in.attr || call.scores || has_edge_terms(call.in);
   with_form(call.in, layout, [&]<Form kForm>() {
-    launch_walk<WeightedValues>(attend<kForm>, walk_geometry(rows, layout, kForward<kForm>), call,
-                                rows, layout, runtime, per_edge);
+    constexpr bool kHasBareForm = kForm == Form::kUsual && !kGathersKey;
+    const auto kernel = per_edge ? attend<kForm, false> : attend<kForm, kHasBareForm>;
+    launch_walk<WeightedValues>(kernel, walk_geometry(rows, layout, kForward<kForm>), call, rows,
+                                layout, runtime, per_edge);
   });
 }
 

@@ -104,7 +104,7 @@ __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward 
   using EdgeTurns = Turns<kBatch, kForm == Form::kUsual>;
   constexpr int kOwn = EdgeTurns::kOwn;
   const AttentionInputs& in = call.in;
-  Walk<kBatch, kBySource<kForm>.pinned> walk(call.by_src, layout, per_edge || !raw.by_position);
+  EF_WALK(kBySource<kForm>) walk(call.by_src, layout, per_edge || !raw.by_position);
   const Lane& lane = walk.lane;
   const Head<kForm, S> head(in, call.shape, layout, lane);
   const Columns& cols = head.cols;
@@ -232,28 +232,34 @@ __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward 
   if constexpr (S::kHasAtt) grad_att.write(cols, layout, att_sums);
 }
 
-template <Form kForm>
-constexpr Tuning kByDestination = tuning_of<kForm>(kByDestinationTuning);
+template <Form kForm, bool kShortRows>
+constexpr Tuning kByDestination =
+    tuning_of<kForm>(kShortRows ? kShortByDestinationTuning : kByDestinationTuning);
 
 // Columns are independent here, so any width is the same to this pass.
-template <class S, Form kForm>
-__global__ EF_TUNED(kByDestination<kForm>) void backward_by_destination(
+template <class S, Form kForm, bool kShortRows>
+__global__ EF_TUNED((kByDestination<kForm, kShortRows>)) void backward_by_destination(
     AttentionBackward call, Layout layout, MergeSpace space, RawGradients raw, float* att_sums) {
-  constexpr int kBatch = kByDestination<kForm>.batch;
+  constexpr int kBatch = kByDestination<kForm, kShortRows>.batch;
   using EdgeTurns = Turns<kBatch, kForm == Form::kUsual>;
   constexpr int kOwn = EdgeTurns::kOwn;
   const AttentionInputs& in = call.in;
-  Walk<kBatch, kByDestination<kForm>.pinned> walk(call.by_dst, layout, true);
+  EF_WALK((kByDestination<kForm, kShortRows>)) walk(call.by_dst, layout, true);
   const Lane& lane = walk.lane;
   const Head<kForm, S> head(in, call.shape, layout, lane);
   const Columns& cols = head.cols;
   float* const raw_of_head = raw.of_head(lane.head);
+  // Where query and value are one tensor, this pass adds to what the other one wrote.
+  const uint32_t row_bytes = call.shape.heads * call.shape.width * sizeof(Element);
+  const Input<Element> joined{call.grad_query == call.grad_value ? call.grad_value : nullptr,
+                              row_bytes};
 
   const BlockSum grad_att(S::kHasAtt);
   // EVOLVE-BLOCK-START by-destination for attention
   while (walk.next_item()) {
     const int dst = lane.item.row;
     const Row query = cols.load(in.query, dst, S::kHasAtt && lane.length() > 0);
+    const Row so_far = cols.load(joined, dst, kProjectsQuery && joined && lane.has_row());
     Slopes<S, EdgeTurns> slopes;
     Source<kForm> source[kBatch];
     float d_raw[kOwn];
@@ -272,12 +278,14 @@ __global__ EF_TUNED(kByDestination<kForm>) void backward_by_destination(
     walk.for_each_batch(load, [&](const EdgeBatch<kBatch>&) {
       EF_UNROLL
       for (float own : d_raw) slopes.own_total += own;
-      if constexpr (!S::kPairwise) return;
-      EF_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const float its_d_raw = EdgeTurns::share(d_raw, i);
+      if constexpr (S::kPairwise) {
         EF_UNROLL
-        for (int c = 0; c < kLaneValues; ++c) slopes.add(c, its_d_raw, query[c], source[i].key(c));
+        for (int i = 0; i < kBatch; ++i) {
+          const float its_d_raw = EdgeTurns::share(d_raw, i);
+          EF_UNROLL
+          for (int c = 0; c < kLaneValues; ++c)
+            slopes.add(c, its_d_raw, query[c], source[i].key(c));
+        }
       }
     });
 
@@ -290,7 +298,9 @@ __global__ EF_TUNED(kByDestination<kForm>) void backward_by_destination(
       if constexpr (S::kHasAtt) {
         const Floats att = cols.load_floats(S::kPairwise ? in.att : in.query_att, 0, true);
         EF_UNROLL
-        for (int c = 0; c < kLaneValues; ++c) slope[c] *= att[c];
+        for (int c = 0; c < kLaneValues; ++c) {
+          slope[c] = kProjectsQuery ? fmaf(slope[c], att[c], so_far[c]) : slope[c] * att[c];
+        }
       }
       cols.store(call.grad_query, dst, slope);
     }
@@ -314,7 +324,11 @@ void run_backward(const AttentionBackward& call, const Layout& whole, const Runt
   const Layout src_layout = feature_layout(call.shape, by_src.launch.strip_bytes, true);
   const Layout dst_layout = feature_layout(call.shape, by_dst.launch.strip_bytes, true);
   Geometry src_geometry = walk_geometry(by_src, src_layout, kBySource<kForm>);
-  Geometry dst_geometry = walk_geometry(by_dst, dst_layout, kByDestination<kForm>);
+  constexpr bool kHasShortForm = kForm == Form::kUsual && Score::kPairwise && !kHalf;
+  const bool is_short = has_short_rows(by_dst);
+  Geometry dst_geometry =
+      walk_geometry(by_dst, dst_layout,
+                    is_short ? kByDestination<kForm, kHasShortForm> : kByDestination<kForm, false>);
   for (Geometry* each : {&src_geometry, &dst_geometry}) {
     each->shared_bytes = Score::kHasAtt ? BlockSum::bytes(each->block.x) : 0;
   }
@@ -334,8 +348,9 @@ void run_backward(const AttentionBackward& call, const Layout& whole, const Runt
       backward_by_source<Score, kForm>, src_geometry, call, by_src, src_layout, runtime, summaries,
       raw, call.grad_scores || has_edge_terms(call.in), att.block_sums());
   if (call.grad_query || call.grad_query_scalar) {
-    launch_walk<Floats>(backward_by_destination<Score, kForm>, dst_geometry, second, by_dst,
-                        dst_layout, runtime, raw,
+    launch_walk<Floats>(is_short ? backward_by_destination<Score, kForm, kHasShortForm>
+                                 : backward_by_destination<Score, kForm, false>,
+                        dst_geometry, second, by_dst, dst_layout, runtime, raw,
                         Score::kPairwise ? att.block_sums(src_blocks) : query_att.block_sums());
   }
   att.finish();

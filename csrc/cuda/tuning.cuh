@@ -1,6 +1,7 @@
 // Compile-time launch settings. The run-time ones are `LaunchSettings`, and come from Python.
 #pragma once
 
+#include "common/rows.h"
 #include "common/scores.h"
 
 namespace edgefuse {
@@ -19,7 +20,9 @@ constexpr int kLanePacks = kHalf ? 1 : 2;
 struct Tuning {
   int batch;            // neighbours whose loads a lane issues before it uses the first
   int threads;          // to fit on a multiprocessor; this sets the compiler's register budget
-  bool pinned = false;  // see `Walk::for_each_batch`
+  bool pinned = false;  // for these two, see `Walk::for_each_batch`
+  bool ids_first = false;
+  int holders = 4;  // lanes that share the loading of a batch's ids; a group must have as many
 
   EF_INLINE constexpr int fewest_blocks() const { return ceil_div(threads, kLargestBlock); }
   EF_INLINE constexpr int largest_block() const { return threads / fewest_blocks(); }
@@ -27,15 +30,17 @@ struct Tuning {
 
 #define EF_TUNED(tuning) __launch_bounds__(tuning.largest_block(), tuning.fewest_blocks())
 
+// Most of a batch of eight would be empty, so some kernels have a second form for these.
+inline bool has_short_rows(const Rows& rows) { return rows.num_edges < int64_t{6} * rows.num_rows; }
+
 // EVOLVE-BLOCK-START sum-tuning for sum
 constexpr Tuning kSumTuning{
     .batch = kHalf ? 8 : 4,         // try: {2 | 4 | 8}
     .threads = kHalf ? 1024 : 768,  // try: {512 | 640 | 768 | 1024 | 1280}
     .pinned = false,                // try: {false | true}
+    .ids_first = !kHalf,            // try: {false | true}
 };
 // EVOLVE-BLOCK-END
-// Below this many edges a row, most of half precision's long batch would be empty.
-constexpr int kShortRow = 6;
 constexpr Tuning kShortSumTuning{4, 1024};
 
 // EVOLVE-BLOCK-START extreme-tuning for extreme
@@ -43,6 +48,7 @@ constexpr Tuning kExtremeTuning{
     .batch = 4,                    // try: {2 | 4 | 8}
     .threads = kHalf ? 768 : 640,  // try: {512 | 640 | 768 | 1024 | 1280}
     .pinned = false,               // try: {false | true}
+    .ids_first = !kHalf,           // try: {false | true}
 };
 // EVOLVE-BLOCK-END
 constexpr Tuning kWinnersTuning{4, 512};
@@ -64,6 +70,7 @@ constexpr Tuning kBySourceTuning{
     .batch = 4,                                       // try: {2 | 4 | 8}
     .threads = kHalf ? (kIsGatV2 ? 384 : 512) : 640,  // try: {384 | 512 | 640 | 768}
     .pinned = true,                                   // try: {false | true}
+    .ids_first = !kHalf && Score::kPairwise,          // try: {false | true}
 };
 // EVOLVE-BLOCK-END
 
@@ -74,6 +81,7 @@ constexpr Tuning kByDestinationTuning{
     .pinned = kHalf && kIsGatV2,                       // try: {false | true}
 };
 // EVOLVE-BLOCK-END
+constexpr Tuning kShortByDestinationTuning{4, 1024, true};
 #endif
 
 // Heads narrower than a quad.

@@ -18,9 +18,9 @@ __device__ __forceinline__ int load_id(const int32_t* id) {
 }
 
 // The ids of a batch of edges, spread over `kHolders` neighbouring lanes; kNone past an item's end.
-template <int kSize>
+template <int kSize, int kLanes = kQuadLanes>
 struct HeldIds {
-  static constexpr int kHolders = kSize < kQuadLanes ? kSize : kQuadLanes;
+  static constexpr int kHolders = kSize < kLanes ? kSize : kLanes;
   static constexpr int kEach = kSize / kHolders;
   int neighbour[kEach];
   int edge[kEach];
@@ -31,9 +31,10 @@ struct HeldIds {
   }
 };
 
-template <int kSize>
+template <int kSize, int kLanes = kQuadLanes>
 struct EdgeBatch {
-  HeldIds<kSize> held;
+  using Ids = HeldIds<kSize, kLanes>;
+  Ids held;
   int first;  // the position of its first edge
   int neighbour[kSize];
 
@@ -43,7 +44,7 @@ struct EdgeBatch {
     EF_UNROLL
     for (int& id : neighbour) id = kNone;
   }
-  __device__ EdgeBatch(const HeldIds<kSize>& held, int first) : held(held), first(first) {
+  __device__ EdgeBatch(const Ids& held, int first) : held(held), first(first) {
     EF_UNROLL
     for (int i = 0; i < kSize; ++i) neighbour[i] = held.share(held.neighbour, i);
   }
@@ -53,9 +54,10 @@ struct EdgeBatch {
 };
 
 // The whole warp stays in both loops until its longest item is done, so their bodies may shuffle.
-template <int kSize, bool kPinned = false>
+template <int kSize, bool kPinned, bool kIdsFirst, int kHolders>
 class Walk {
  public:
+  using Batch = EdgeBatch<kSize, kHolders>;
   Lane lane;
 
   // A block takes one span of the plan, or if there are none, all blocks stride through it.
@@ -99,6 +101,9 @@ class Walk {
   // only after others have arrived, and a batch then waits for memory several times. It may still
   // turn the loop round, unless `kPinned` hides its condition.
   //
+  // A wait is for all loads in flight. If load() ends in one, as the compiler may make of a branch,
+  // the next ids must set out before it, or they take a trip of their own. `kIdsFirst` does that.
+  //
   // prepare() runs once, behind the first batch's loads. Whatever waits for the item's own row
   // belongs there, so that the two trips to memory overlap.
   template <class Load, class Prepare, class Use>
@@ -106,18 +111,19 @@ class Walk {
     // EVOLVE-BLOCK-START batch-loop for sum, extreme, attention
     int left = lane.longest_in_warp();
     const auto start_batch = [&] {
-      const EdgeBatch<kSize> batch(ids_, position_);
+      const Batch batch(ids_, position_);
       left -= kSize;
       if (left > 0) {
         position_ += min(kSize, stop_ - position_);
       } else {
         position_ = field(1), stop_ = field(2);
       }
+      if (kIdsFirst) fetch_ids();
       load(batch);
-      fetch_ids();
+      if (!kIdsFirst) fetch_ids();
       return batch;
     };
-    EdgeBatch<kSize> batch = start_batch();
+    Batch batch = start_batch();
     prepare();
     if constexpr (kPinned) {
       int more;
@@ -149,7 +155,7 @@ class Walk {
   }
 
  private:
-  using Ids = HeldIds<kSize>;
+  using Ids = typename Batch::Ids;
 
   // One field of the item. Rounds go there and back, so no group gets the longest item each time.
   __device__ int fetch_item() {
@@ -180,6 +186,8 @@ class Walk {
   int position_, stop_;  // of the ids in flight
   Ids ids_;
 };
+
+#define EF_WALK(tuning) Walk<tuning.batch, tuning.pinned, tuning.ids_first, tuning.holders>
 
 // Work that is done once for an edge and head: a weight, an exp, a dropout draw. If `kShared`,
 // the lanes of a quad take one edge of the batch each, which needs heads at least a quad wide.

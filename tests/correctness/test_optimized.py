@@ -1,10 +1,12 @@
 """The paths that only large or optimized graphs take: spans, edge values by position, and tiles."""
 
+import itertools
+
 import pytest
 import torch
 from support import conformance
-from support.conformance import CASES, check
-from support.graphs import KINDS, communities
+from support.conformance import CASES, Case, check
+from support.graphs import KINDS, Topology, communities, random_edges
 
 import edgefuse as ef
 from edgefuse.backends import get_backend
@@ -46,7 +48,7 @@ def test_every_case_on_an_optimized_graph(case):
 @pytest.mark.usefixtures("_small_graphs_count_as_large")
 @pytest.mark.parametrize("name", ["sum_matrix", "max", "gatv2"])
 def test_spans_with_several_rounds(name, monkeypatch):
-    monkeypatch.setattr(settings, "_processors", lambda _: 2)
+    monkeypatch.setattr(settings, "processors_of", lambda _: 2)
     with ef.use_backend("cuda", schedule="clustered"):
         check(CASES[name], "cuda", "cuda", CLUSTERED, 4, 32, torch.float32)
 
@@ -154,3 +156,43 @@ def test_the_quick_extremes_pick_the_winners_of_the_full_rule(reduce, weighted, 
 def test_the_gradient_of_a_weighted_max(kind):
     case = CASES["max_weights"]._replace(options={"reduce": "max"})
     check(case, "cuda", "cuda", KINDS[kind], 2, 20, torch.float32)
+
+
+@gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("strip", [0, 32, 128])
+def test_each_way_to_scatter_the_gradient_of_max(strip, monkeypatch):
+    monkeypatch.setattr(settings, "routes_by_atomics", lambda *_: True)
+    monkeypatch.setattr(settings, "route_strip", lambda *_: strip)
+    several_tiles = Topology(random_edges(150, 1100, 4000, skew=2), 150, 1101)
+    weighted = CASES["max_weights"]._replace(options={"reduce": "max"})
+    check(CASES["max"], "cuda", "cuda", several_tiles, 3, 47, torch.float32)
+    check(CASES["max"], "cuda", "cuda", several_tiles._replace(reverse=True), 1, 7, torch.bfloat16)
+    check(weighted, "cuda", "cuda", KINDS["added_loops"], 2, 16, torch.float16)
+
+
+@gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("options", [{"norm": "symmetric"}, {}], ids=["scales", "weights"])
+def test_sums_with_one_factor(options):
+    case = Case("aggregate", {"x": "SD"} | ({} if options else {"edge_weight": "E"}), options)
+    for kind, width in itertools.product(["hubs", "sparse"], [16, 64, 300]):
+        for dtype in (torch.float32, torch.bfloat16):
+            check(case, "cuda", "cuda", KINDS[kind], 1, width, dtype)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("kind", ["hubs", "sparse"])  # merged rows, and empty ones
+@pytest.mark.parametrize("shape", [(4, 32), (1, 4), (2, 300), (3, 5)])
+def test_gat_with_one_tensor_at_both_ends(kind, shape, device):
+    graph = KINDS[kind]._replace(chunks=(8, 8)).graph(device)
+    inputs = conformance.make_inputs(CASES["gat"], graph, *shape, torch.float32)
+    x, vectors = inputs["x_src"], (inputs["att_src"], inputs["att_dst"])
+
+    def gradients(x_dst):
+        out = ef.gat_attention(graph, x, x_dst, *vectors, backend=device)
+        return torch.autograd.grad(out, (x, *vectors), out.detach().cos())
+
+    torch.testing.assert_close(gradients(x), gradients(x.clone()))
+    # The same memory is not the same tensor.
+    assert torch.equal(gradients(x.detach())[0], gradients(x.detach().clone())[0])

@@ -121,12 +121,13 @@ REORDERED, IN_ORDER = Locality(torch.zeros(1), 3.0, 1.1), Locality(None, 20.0, 1
         (Sizes(300_000, 10), IN_ORDER, "strided", 1024),
         (Sizes(20_000, 10), IN_ORDER, "strided", 1024),
         (Sizes(20_000, 100), IN_ORDER, "spans", 256),
+        (Sizes(300_000, 100), IN_ORDER, "strided", 1024),
         (Sizes(300_000, 100), None, "strided", 128),  # only a strip of the rows fits in L2
         (Sizes(3_000_000, 100), None, "strided", 1024),  # and here not even that
     ],
 )
 def test_the_rules(sizes, locality, schedule, strip, monkeypatch):
-    monkeypatch.setattr(settings, "_processors", lambda _: 132)
+    monkeypatch.setattr(settings, "processors_of", lambda _: 132)
     like = torch.empty(0, 128)
     launch = settings.choose_launch(sizes, settings.pass_of("sum", False), like, locality, {})
     assert (launch.schedule, launch.strip_bytes) == (schedule, strip)
@@ -134,6 +135,21 @@ def test_the_rules(sizes, locality, schedule, strip, monkeypatch):
     launch = settings.choose_launch(sizes, settings.pass_of("dot", True), like, locality, chosen)
     assert (launch.schedule, launch.strip_bytes) == ("spans", 512)
     assert launch.num_spans >= 132
+
+
+@pytest.mark.parametrize(
+    ("sizes", "width", "strip"),
+    [
+        (Sizes(20_000, 20), 512, 128),
+        (Sizes(200_000, 20), 128, 32),
+        (Sizes(200_000, 500), 128, 128),  # few sources ever win
+        (Sizes(2_000_000, 50), 128, 0),
+        (Sizes(2_000_000, 50), 8, 128),
+        (Sizes(50_000_000, 20), 128, 128),  # not even a column fits in L2
+    ],
+)
+def test_the_gradient_of_max_is_scattered_to_as_many_columns_as_fit_in_l2(sizes, width, strip):
+    assert settings.route_strip(sizes, width) == strip
 
 
 def test_tiles_are_for_large_dense_graphs_that_were_optimized():

@@ -164,3 +164,9 @@ class KernelBackend(_Base):
     ) -> tuple[Tensor | None, ...]:
         """For each tensor of `inputs` before the seed, its gradient if `wanted`, else None."""
         raise NotImplementedError
+
+    def _self_attention_backward(
+        self, graph: Graph, inputs: Attention, *rest: Any
+    ) -> tuple[Tensor | None, ...]:
+        """The same where the query is the value, so that the value's gradient may hold both."""
+        return self.attention_backward(graph, inputs, *rest)

@@ -55,9 +55,11 @@ class _Attention(Primitive):
         if grad_out is None:
             grad_out = torch.zeros_like(out)
         results = (out, stats, grad_out, grad_scores)
-        return ATTENTION_BACKWARD(
-            step.backend, step.graph, *tensors, *options, *results, step.wanted
-        )
+        inputs = Attention(*tensors, *options)
+        # An operator's results are fixed by its schema, so only eager code can leave one out.
+        if inputs.query is inputs.value and not step.graph._is_traced():
+            return step.backend._self_attention_backward(step.graph, inputs, *results, step.wanted)
+        return ATTENTION_BACKWARD(step.backend, step.graph, *inputs, *results, step.wanted)
 
 
 class _AttentionBackward(Primitive):

@@ -204,7 +204,10 @@ class FusedBackend(KernelBackend):
         grad_out: Tensor,
         grad_scores: Tensor | None,
         wanted: Sequence[bool],
+        *,
+        joined: bool = False,
     ) -> tuple[Tensor | None, ...]:
+        """If `joined`, the query's gradient is added to the value's: see csrc/common/calls.h."""
         by_dst = plan_for(self, graph, inputs.kind, out, True)
         by_src = plan_for(self, graph.reversed(), inputs.kind, out, True)
         _, heads, width = out.shape
@@ -216,9 +219,10 @@ class FusedBackend(KernelBackend):
             node_grads += [None, None]
             by_dst, by_src = by_dst.only_if(is_suspect), by_src.only_if(is_suspect)
         else:
+            query = None if joined else inputs.query
             node_grads = [
                 None if tensor is None else tensor.new_empty(tensor.shape)
-                for tensor in (inputs.query, inputs.key, inputs.value, inputs.att, inputs.query_att)
+                for tensor in (query, inputs.key, inputs.value, inputs.att, inputs.query_att)
             ]
         grads = (
             *node_grads,
@@ -235,10 +239,19 @@ class FusedBackend(KernelBackend):
             grad_out,
             grad_scores,
             source_positions(graph),
-            *grads,
+            grads[2] if joined else grads[0],
+            *grads[1:],
             current_stream(graph.device),
         )
         return tuple(grads[i] if wanted[i] else None for i in range(ATTENTION_TENSORS))
+
+    def _self_attention_backward(
+        self, graph: Graph, inputs: Attention, *rest: Any
+    ) -> tuple[Tensor | None, ...]:
+        value = inputs.value
+        is_padded = value.size(2) * value.element_size() % _PACK_BYTES != 0
+        joined = inputs.kind == "gat" and value.is_cuda and not is_padded
+        return self.attention_backward(graph, inputs, *rest, joined=joined)
 
     def _routes_to_winners(self, graph: Graph, messages: Messages, grad: Tensor) -> bool:
         weight = messages.weight
@@ -253,16 +266,20 @@ class FusedBackend(KernelBackend):
     def _route_to_winners(
         self, graph: Graph, winners: Tensor, weight: Tensor | None, grad: Tensor
     ) -> Tensor:
-        sums = grad.new_zeros((graph.num_src, *grad.shape[1:]), dtype=torch.float32)
-        _kernels(self.name, "aggregate", grad.dtype).route_to_winners(
-            *graph._edge_list(),
-            grad,
-            winners,
-            weight,
-            sums,
-            current_stream(graph.device),
-        )
-        return sums.to(grad.dtype)
+        shape = (graph.num_src, *grad.shape[1:])
+        strip = settings.route_strip(graph, grad.shape[1:].numel()) if grad.is_cuda else 1
+        result = grad.new_zeros(shape, dtype=torch.float32) if strip else grad.new_empty(shape)
+        if result.numel():
+            _kernels(self.name, "aggregate", grad.dtype).route_to_winners(
+                *graph._edge_list(),
+                grad,
+                winners,
+                weight,
+                strip,
+                result,
+                current_stream(graph.device),
+            )
+        return result.to(grad.dtype)
 
     def _over_edges(self, kernel: Any, graph: Graph, *inputs: Tensor) -> Tensor:
         out = _per_edge_output(graph, inputs[0], torch.float32, inputs[0].size(1))

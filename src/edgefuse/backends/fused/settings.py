@@ -3,13 +3,13 @@
 Their constants were measured on an H100. docs/kernels.md explains them.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from edgefuse.backends.card import processors_of
 from edgefuse.graph import Graph
 from edgefuse.graph.locality import Locality
 from edgefuse.graph.preparation import suits_tiles
@@ -32,6 +32,8 @@ _SPAN_BYTES = 2**17
 _SPANS_FROM_REUSE = 1.9
 _SHARED_REUSE = 4.0
 _DENSE_DEGREE = 32
+_WINNER_BYTES = 3 * 32
+"""Of every `degree` sources, about three win somewhere in a column."""
 _DOT_TILES_FROM_REUSE = 8.0
 _TILES_FROM_BYTES = {"sum": 2**34, "dot": 2**32}
 """Of gathered rows. Below, Triton's launches cost the host more than they save the GPU."""
@@ -73,8 +75,9 @@ def choose_launch(
     row_bytes = _row_bytes(like)
     degree = graph.num_edges / max(graph.num_dst, 1)
     work = chosen.get("block_work", 1)
-    schedule = chosen.get("schedule") or _schedule(locality, degree)
-    processors = _processors(graph.device)
+    processors = processors_of(graph.device)
+    waves = max(round(graph.num_dst * row_bytes / (processors * _SPAN_BYTES * work)), 1)
+    schedule = chosen.get("schedule") or _schedule(locality, degree, waves)
 
     if schedule == "strided":
         strip = chosen.get("strip_bytes") or _strip_for_l2(graph, kernel, row_bytes, locality)
@@ -85,7 +88,6 @@ def choose_launch(
         rounds = max(round(min(to_hide, to_balance, 8) * work), 1)
         return Launch(schedule, strip, blocks, rounds, 0)
 
-    waves = max(round(graph.num_dst * row_bytes / (processors * _SPAN_BYTES * work)), 1)
     # Strips make a small graph's spans longer, so that each source that they load serves more rows.
     strip = chosen.get("strip_bytes") or (2 * _CACHE_LINE if waves == 1 else WHOLE_ROWS)
     blocks = 1 if waves < 4 else 2
@@ -93,13 +95,13 @@ def choose_launch(
     return Launch(schedule, strip, blocks, 1, num_spans)
 
 
-def _schedule(locality: Locality | None, degree: float) -> Schedule:
+def _schedule(locality: Locality | None, degree: float, waves: int) -> Schedule:
     if locality is None or locality.reuse < _SPANS_FROM_REUSE:
         return "strided"
     if locality.ranks is not None:
         return "clustered"
-    # Short rows in a good order do as well in small blocks, which balance better.
-    return "spans" if degree >= _DENSE_DEGREE else "strided"
+    # In a good order, all but a few long rows do as well in small blocks, which balance better.
+    return "spans" if degree >= _DENSE_DEGREE and waves == 1 else "strided"
 
 
 def _strip_for_l2(graph: Graph, kernel: Pass, row_bytes: int, locality: Locality | None) -> int:
@@ -138,10 +140,17 @@ def routes_by_atomics(graph: Graph, dtype: torch.dtype) -> bool:
     return graph.num_edges > longest * graph.num_dst
 
 
+def route_strip(graph: Graph, width: int) -> int:
+    """How many columns of the gradient of min or max are scattered to at a time, so that they stay
+    in L2. 0 is for single columns, in a layout of their own: see csrc/cuda/route.cuh."""
+    # Long rows mostly pick the same few winners, each of which takes a sector.
+    degree = graph.num_edges / max(graph.num_dst, 1)
+    column_bytes = graph.num_src * min(4, _WINNER_BYTES / max(degree, 1))
+    fitting = _L2_BYTES / max(column_bytes, 1)
+    if fitting >= min(width, 128) or fitting < 1:
+        return 128
+    return 32 if fitting >= 24 else 0
+
+
 def _row_bytes(like: Tensor) -> int:
     return max(like.shape[1:].numel() * like.element_size(), 1)
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
