@@ -13,6 +13,9 @@ from edgefuse.graph import Graph
 from edgefuse.graph.rows import PLAIN_LAUNCH
 from edgefuse.graph.spans import into_spans
 
+_IDLE_ROUNDS = 32
+"""A launch that seldom has work should have few blocks to start."""
+
 
 class Plan(NamedTuple):
     """`rows_of` in csrc/bindings/tensors.h reads the first two."""
@@ -24,7 +27,8 @@ class Plan(NamedTuple):
     def only_if(self, flag: Tensor) -> "Plan":
         """The plan of a launch that does nothing unless this bool on the device is set."""
         spans = self.arrays[4:] or [self.arrays[0][:0]]
-        return self._replace(arrays=[*self.arrays[:4], *spans, flag])
+        launch = [*self.launch[:-1], _IDLE_ROUNDS]
+        return self._replace(arrays=[*self.arrays[:4], *spans, flag], launch=launch)
 
 
 def plan_for(
