@@ -22,11 +22,14 @@ struct WeightedValues {
 template <Form kForm>
 constexpr Tuning kForward = tuning_of<kForm>(kAttendTuning);
 
-// `kBare` is for calls that have nothing for each edge, and spares their registers.
-template <Form kForm, bool kBare>
+// The most that a kernel can do for each edge. What it cannot costs it no registers.
+enum class Extras { kNothing, kDropout, kEverything };
+
+template <Form kForm, Extras kExtras>
 __global__ EF_TUNED(kForward<kForm>) void attend(Attention call, Layout layout, MergeSpace space,
-                                                 bool has_per_edge) {
-  const bool per_edge = !kBare && has_per_edge;
+                                                 bool has_extras) {
+  const bool has_tensors = kExtras == Extras::kEverything && has_extras;
+  const bool per_edge = kExtras == Extras::kDropout || has_tensors;
   constexpr int kBatch = kForward<kForm>.batch;
   using EdgeTurns = Turns<kBatch, kForm == Form::kUsual>;
   constexpr int kOwn = EdgeTurns::kOwn;
@@ -58,7 +61,7 @@ __global__ EF_TUNED(kForward<kForm>) void attend(Attention call, Layout layout, 
       EF_UNROLL
       for (int k = 0; k < kOwn; ++k) {
         if (Score::kScalar) raw[k] = head.scalar(in.key_scalar, turns.neighbour[k]);
-        if (per_edge) terms[k] = head.edge_terms(turns.edge[k]);
+        if (has_tensors) terms[k] = head.edge_terms(turns.edge[k]);
       }
     };
     walk.for_each_batch(load, prepare, [&](const EdgeBatch<kBatch>& batch) {
@@ -84,7 +87,7 @@ __global__ EF_TUNED(kForward<kForm>) void attend(Attention call, Layout layout, 
         weight[k] = state.softmax.add(score[k]);
         if (!per_edge) continue;
         weight[k] *= mask(turns.edge[k]);
-        if (call.scores && turns.has(k) && turns.writes(lane) && head.exists()) {
+        if (has_tensors && call.scores && turns.has(k) && turns.writes(lane) && head.exists()) {
           head.entry(call.scores, turns.edge[k]) = score[k];
         }
       }
@@ -115,12 +118,16 @@ __global__ EF_TUNED(kForward<kForm>) void attend(Attention call, Layout layout, 
 void run(const Attention& call, const Runtime& runtime) {
   const Rows& rows = call.by_dst;
   const Layout layout = feature_layout(call.shape, rows.launch.strip_bytes, true);
-  const bool per_edge = call.in.attr || call.scores || has_edge_terms(call.in);
+  const bool has_tensors = call.in.attr || call.scores || has_edge_terms(call.in);
+  const bool drops = call.in.dropout.seed;
   with_form(call.in, layout, [&]<Form kForm>() {
-    constexpr bool kHasBareForm = kForm == Form::kUsual && !kGathersKey;
-    const auto kernel = per_edge ? attend<kForm, false> : attend<kForm, kHasBareForm>;
+    auto kernel = attend<kForm, Extras::kEverything>;
+    if constexpr (kForm == Form::kUsual && !kGathersKey) {  // the others gain nothing
+      if (!has_tensors)
+        kernel = drops ? attend<kForm, Extras::kDropout> : attend<kForm, Extras::kNothing>;
+    }
     launch_walk<WeightedValues>(kernel, walk_geometry(rows, layout, kForward<kForm>), call, rows,
-                                layout, runtime, per_edge);
+                                layout, runtime, has_tensors || drops);
   });
 }
 

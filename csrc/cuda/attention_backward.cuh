@@ -99,12 +99,12 @@ __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward 
                                                               MergeSpace space,
                                                               const RowSummary* summaries,
                                                               RawGradients raw, bool per_edge,
-                                                              float* att_sums) {
+                                                              bool drops, float* att_sums) {
   constexpr int kBatch = kBySource<kForm>.batch;
   using EdgeTurns = Turns<kBatch, kForm == Form::kUsual>;
   constexpr int kOwn = EdgeTurns::kOwn;
   const AttentionInputs& in = call.in;
-  EF_WALK(kBySource<kForm>) walk(call.by_src, layout, per_edge || !raw.by_position);
+  EF_WALK(kBySource<kForm>) walk(call.by_src, layout, per_edge || drops || !raw.by_position);
   const Lane& lane = walk.lane;
   const Head<kForm, S> head(in, call.shape, layout, lane);
   const Columns& cols = head.cols;
@@ -174,7 +174,7 @@ __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward 
         float raw_score = S::kPairwise ? dots[(kDots - 1) * kOwn + k] : key_part;
         const float score = head.finish(raw_score, dst[k].query_part, terms[k], turns.has(k));
         const float undropped = dst[k].stats.weight(score);
-        const float kept = per_edge ? mask(turns.edge[k]) : 1.0f;
+        const float kept = drops ? mask(turns.edge[k]) : 1.0f;
         const float d_score = undropped * (kept * dots[k] - dst[k].mean) + grad_score[k];
         weight[k] = undropped * kept;
         d_raw[k] = turns.has(k) ? d_score * head.score.gain(raw_score) : 0.0f;
@@ -344,9 +344,10 @@ void run_backward(const AttentionBackward& call, const Layout& whole, const Runt
                          call.source_positions && !call.in.attr};
   AttentionBackward second = call;
   if (raw.by_position) second.by_dst.edges = const_cast<int32_t*>(call.source_positions);
-  launch_walk<SourceGradients<Score>>(
-      backward_by_source<Score, kForm>, src_geometry, call, by_src, src_layout, runtime, summaries,
-      raw, call.grad_scores || has_edge_terms(call.in), att.block_sums());
+  launch_walk<SourceGradients<Score>>(backward_by_source<Score, kForm>, src_geometry, call, by_src,
+                                      src_layout, runtime, summaries, raw,
+                                      call.grad_scores || has_edge_terms(call.in),
+                                      call.in.dropout.seed != nullptr, att.block_sums());
   if (call.grad_query || call.grad_query_scalar) {
     launch_walk<Floats>(is_short ? backward_by_destination<Score, kForm, kHasShortForm>
                                  : backward_by_destination<Score, kForm, false>,

@@ -164,9 +164,7 @@ struct Head {
 };
 
 // The host asks, because a kernel would test each pointer again in every batch.
-inline bool has_edge_terms(const AttentionInputs& in) {
-  return in.bias || in.edge_score || in.dropout.seed;
-}
+inline bool has_edge_terms(const AttentionInputs& in) { return in.bias || in.edge_score; }
 
 // Calls run.operator()<form>() with the form that a call needs.
 template <class Run>
