@@ -299,7 +299,9 @@ __global__ EF_TUNED((kByDestination<kForm, kShortRows>)) void backward_by_destin
         const Floats att = cols.load_floats(S::kPairwise ? in.att : in.query_att, 0, true);
         EF_UNROLL
         for (int c = 0; c < kLaneValues; ++c) {
-          slope[c] = kProjectsQuery ? fmaf(slope[c], att[c], so_far[c]) : slope[c] * att[c];
+          slope[c] = __fmul_rn(slope[c], att[c]);
+          // Rounded first, to get the bits that autograd's own sum would have.
+          if (kProjectsQuery) slope[c] = to_float(to_element(slope[c])) + so_far[c];
         }
       }
       cols.store(call.grad_query, dst, slope);

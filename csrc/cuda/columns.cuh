@@ -60,6 +60,20 @@ __device__ __forceinline__ uint32_t to_word(const Value* first) {
   }
 }
 
+__device__ inline float to_float(Element value) {
+  Packed<Element, 4 / sizeof(Element)> packed{};
+  memcpy(&packed, &value, sizeof(Element));
+  return packed[0];
+}
+
+__device__ inline Element to_element(float value) {
+  const float pair[] = {value, value};
+  const uint32_t word = to_word<Element>(pair);
+  Element element;
+  memcpy(&element, &word, sizeof(Element));
+  return element;
+}
+
 using Floats = Array<float, kLaneValues>;
 using Row = Packed<Element, kLaneValues>;
 

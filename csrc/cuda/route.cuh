@@ -18,20 +18,6 @@ struct alignas(8) Route {
 };
 using Routes = Array<Route, kThreadRoutes>;
 
-__device__ float to_float(Element value) {
-  Packed<Element, 4 / sizeof(Element)> packed{};
-  memcpy(&packed, &value, sizeof(Element));
-  return packed[0];
-}
-
-__device__ Element to_element(float value) {
-  const float pair[] = {value, value};
-  const uint32_t word = to_word<Element>(pair);
-  Element element;
-  memcpy(&element, &word, sizeof(Element));
-  return element;
-}
-
 // Of one column, in consecutive rows.
 __device__ Routes find_routes(const RouteToWinners& call, int64_t first_row, int column) {
   int winner[kThreadRoutes];

@@ -184,15 +184,16 @@ def test_sums_with_one_factor(options):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("kind", ["hubs", "sparse"])  # merged rows, and empty ones
 @pytest.mark.parametrize("shape", [(4, 32), (1, 4), (2, 300), (3, 5)])
-def test_gat_with_one_tensor_at_both_ends(kind, shape, device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gat_with_one_tensor_at_both_ends(kind, shape, dtype, device):
     graph = KINDS[kind]._replace(chunks=(8, 8)).graph(device)
-    inputs = conformance.make_inputs(CASES["gat"], graph, *shape, torch.float32)
+    inputs = conformance.make_inputs(CASES["gat"], graph, *shape, dtype)
     x, vectors = inputs["x_src"], (inputs["att_src"], inputs["att_dst"])
 
     def gradients(x_dst):
         out = ef.gat_attention(graph, x, x_dst, *vectors, backend=device)
         return torch.autograd.grad(out, (x, *vectors), out.detach().cos())
 
-    torch.testing.assert_close(gradients(x), gradients(x.clone()))
+    torch.testing.assert_close(gradients(x), gradients(x.clone()), rtol=0, atol=0)
     # The same memory is not the same tensor.
     assert torch.equal(gradients(x.detach())[0], gradients(x.detach().clone())[0])
