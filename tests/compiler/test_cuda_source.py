@@ -107,29 +107,21 @@ def test_random_programs_on_the_emulator(seed, sources):
     assert sources
 
 
-@pytest.fixture
-def on_gpu(monkeypatch):
-    monkeypatch.setenv("EDGEFUSE_GENERATED_CUDA", "1")
-    launch.why_no_kernels.cache_clear()
-    yield "cuda"
-    launch.why_no_kernels.cache_clear()
-
-
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(("heads", "channels", "dtype"), SHAPES)
-def test_attention_on_a_gpu(heads, channels, dtype, on_gpu):
-    check_attention(heads, channels, dtype, on_gpu)
+def test_attention_on_a_gpu(heads, channels, dtype):
+    check_attention(heads, channels, dtype, "cuda")
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
-def test_slices_on_a_gpu(on_gpu):
-    check_rotation(on_gpu)
+def test_slices_on_a_gpu():
+    check_rotation("cuda")
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_random_programs_on_a_gpu(seed, on_gpu):
-    check(seed, on_gpu)
+def test_random_programs_on_a_gpu(seed):
+    check(seed, "cuda")

@@ -29,8 +29,7 @@ def test_own_layer(capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["mesh_simulator", "force_field", "knowledge_graph"])
-def test_example_for_the_compiler_learns(script, capsys, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_example_for_the_compiler_learns(script, capsys):
     names = runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
     assert all(each.startswith("fused") for each in ef.nn.fusion_report(names["model"]).values())
     assert float(capsys.readouterr().out.splitlines()[-1].split(": ")[1]) > 0.8

@@ -3,7 +3,6 @@
 import abc
 import ctypes
 import functools
-import os
 import struct
 import sys
 import warnings
@@ -29,16 +28,14 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 @functools.cache
 def why_no_kernels(device: torch.device) -> str | None:
-    if device.type not in LAUNCHERS:
-        return f"there are no generated kernels for {device.type}"
-    if device.type == "cuda" and os.environ.get("EDGEFUSE_GENERATED_CUDA") != "1":
-        return "generated CUDA kernels are off, since they have not yet been tested on a GPU"
-    try:
-        find_toolchain("cpu") if device.type == "cpu" else nvrtc.version()
-        why = build_failure(Unit(device.type, "rows"))
-    except BuildError as error:
-        why = str(error)
-    if why:
+    why: str | None = f"there are no generated kernels for {device.type}"
+    if device.type in LAUNCHERS:
+        try:
+            find_toolchain("cpu") if device.type == "cpu" else nvrtc.version()
+            why = build_failure(Unit(device.type, "rows"))
+        except BuildError as error:
+            why = str(error)
+    if why and device.type != "meta":
         warnings.warn(
             f"edgefuse cannot fuse your own layers, which run as written: {why}", stacklevel=1
         )

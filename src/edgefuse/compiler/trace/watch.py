@@ -29,7 +29,7 @@ _thread = _Thread()
 def watched(
     function: Callable[..., Any], args: Any, kwargs: Any, report: Report, optimize: bool
 ) -> Any:
-    if why := _why_not_now() or _why_no_kernels([*args, *kwargs.values()]):
+    if why := _why_not_now() or _why_no_kernels(tensors_in(args, kwargs)):
         report.obstacles[why] = None
         return function(*args, **kwargs)
     outer = _thread.recorder
