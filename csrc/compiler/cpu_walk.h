@@ -32,20 +32,19 @@ EF_INLINE void fetch(const T* row) {
     __builtin_prefetch(reinterpret_cast<const char*>(row) + byte);
 }
 
-// Calls visit(kernel, index) for each index below `count`. Threads take tasks as they become free,
-// because rows differ widely in length.
+// Calls visit(kernel, index, task) for each index below `count`. Threads take tasks as they become
+// free, because rows differ widely in length.
 template <class Kernel, class Arguments, class Visit>
-void for_each(const Arguments& call, int64_t count, ParallelFor parallel_for, Visit visit) {
-  const int64_t task_size = call.walk.task_size, num_tasks = ceil_div(count, task_size);
+void for_each(const Arguments& call, int64_t count, int64_t first_task, int64_t num_tasks,
+              ParallelFor parallel_for, Visit visit) {
   int64_t next = 0;
   auto work = [&] {
     Kernel* const kernel = new Kernel(call);  // its arrays may be too large for a stack
     for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < num_tasks;) {
-      const int64_t begin = task * task_size;
-      const int64_t end = count - begin < task_size ? count : begin + task_size;
-      kernel->setup();
-      for (int64_t index = begin; index < end; ++index) visit(*kernel, index);
-      kernel->close(task);
+      const int64_t begin = task * count / num_tasks, end = (task + 1) * count / num_tasks;
+      kernel->setup(first_task + task);
+      for (int64_t index = begin; index < end; ++index) visit(*kernel, index, first_task + task);
+      kernel->close(first_task + task);
     }
     delete kernel;
   };
@@ -70,29 +69,30 @@ void run(const Arguments& call, ParallelFor parallel_for) {
     if (position + kPrefetchDistance < num_edges) kernel.prefetch(position + kPrefetchDistance);
     kernel.edge(position);
   };
-  if constexpr (Kernel::kOver == Over::kRows) {
-    for_each<Kernel>(call, walk.count, parallel_for, finish_row<Kernel>);
-  } else if constexpr (Kernel::kOver == Over::kEdges) {
-    for_each<Kernel>(call, walk.count, parallel_for, visit_edge);
-  } else {
-    for_each<Kernel>(call, walk.count, parallel_for, [&](Kernel& kernel, int64_t index) {
-      const Item item = walk.items[index];
-      if (item.row == kNone) return;
+  const auto visit = [&](Kernel& kernel, int64_t index, int64_t task) {
+    if constexpr (Kernel::kOver == Over::kRows) {
+      finish_row(kernel, index);
+    } else if constexpr (Kernel::kOver == Over::kEdges) {
+      visit_edge(kernel, index);
+    } else if (const Item item = walk.items[index]; item.row != kNone) {
       start_row(kernel, item.row);
       for (int64_t position = item.begin; position < item.end; ++position)
         visit_edge(kernel, position);
       item.slot == kNone ? finish_row(kernel, item.row) : kernel.save(item.slot);
-    });
-    int64_t num_chunks = 0;  // a plan lists them first
-    while (num_chunks < walk.count && walk.items[num_chunks].slot != kNone) ++num_chunks;
-    for_each<Kernel>(call, num_chunks, parallel_for, [&](Kernel& kernel, int64_t index) {
+      kernel.close(task);  // one sum over all of a task's edges would lose digits
+    }
+  };
+  for_each<Kernel>(call, walk.count, 0, walk.num_tasks, parallel_for, visit);
+  if constexpr (Kernel::kOver == Over::kGroups) {
+    const auto merge = [&](Kernel& kernel, int64_t index, int64_t) {
       const Item item = walk.items[index];
       const Slots slots = walk.slots_to_merge(item);
       if (slots.count == 0) return;
       start_row(kernel, item.row);
       for (int32_t chunk = 0; chunk < slots.count; ++chunk) kernel.merge(slots.first + chunk);
       finish_row(kernel, item.row);
-    });
+    };
+    for_each<Kernel>(call, walk.num_slots, walk.num_tasks, walk.num_hub_tasks, parallel_for, merge);
   }
 }
 

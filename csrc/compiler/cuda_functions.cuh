@@ -74,6 +74,33 @@ EF_METHOD Vector<T, kCount> load(const T* address) {
   return *reinterpret_cast<const Vector<T, kCount>*>(address);
 }
 
+// The same, but the compiler cannot delay it until its use.
+template <class T, int kCount>
+EF_METHOD void load_now(Vector<T, kCount>& vector, const T* address) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(vector) % 4 == 0) {
+    constexpr int kWords = sizeof(vector) / 4;
+    Vector<uint32_t, kWords> words;
+    uint32_t* const w = words.values;
+    if constexpr (kWords == 1) {
+      asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
+    } else if constexpr (kWords == 2) {
+      asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
+    } else {
+#pragma unroll
+      for (int k = 0; k < kWords; k += 4) {
+        asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[k]), "=r"(w[k + 1]), "=r"(w[k + 2]), "=r"(w[k + 3])
+                     : "l"(reinterpret_cast<const uint32_t*>(address) + k));
+      }
+    }
+    vector = __builtin_bit_cast(Vector<T, kCount>, words);
+    return;
+  }
+#endif
+  vector = load<kCount>(address);
+}
+
 template <class T, int kCount>
 EF_METHOD auto widened(const Vector<T, kCount>& vector, int step) {
   if constexpr (kSame<T, BFloat16Bits> && kCount > 1) {  // one instruction for either half

@@ -7,18 +7,17 @@
 
 #define EF_TABLE __device__ const
 // The vectors of features that this lane holds. See `Layout` in compiler/codegen/lanes.py.
-#define EF_FOR_EACH_VECTOR(size, vector, copies, rounds) \
-  for (int round = 0; round < rounds; ++round)           \
-    if (const int first = (round * kLanes + group.lane) / copies * vector; first < size)
+#define EF_FOR_EACH_VECTOR(start, size, vector, copies, rounds) \
+  for (int round = 0; round < rounds; ++round)                  \
+    if (const int first = start + (round * kLanes + group.lane) / copies * vector; first < size)
 #define EF_FOR_EACH_STEP(vector) _Pragma("unroll") for (int step = 0; step < vector; ++step)
 
-#define EF_ENTRY_POINT(name, Kernel, Arguments, Real, walk)                     \
-  extern "C" __global__ void __launch_bounds__(Kernel::kThreads)                \
-      name(const __grid_constant__ Arguments call) {                            \
-    constexpr int kGroups = Kernel::kThreads / Kernel::kLanes;                  \
-    __shared__ Real shared[kGroups][Kernel::kSharedSize];                       \
-    Kernel kernel{call, {}, shared[threadIdx.x / Kernel::kLanes]};              \
-    walk(kernel, int64_t{blockIdx.x} * kGroups + threadIdx.x / Kernel::kLanes); \
+#define EF_ENTRY_POINT(name, Kernel, Arguments, Real, walk)                       \
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocks)                  \
+      name(const __grid_constant__ Arguments call) {                              \
+    __shared__ Real shared[Kernel::kThreads / Kernel::kLanes][Kernel::kSharedSize]; \
+    Kernel kernel{call, {}, shared[threadIdx.x / Kernel::kLanes]};                \
+    walk(kernel);                                                                 \
   }
 #define EF_ENTRY_POINTS(...)                           \
   EF_ENTRY_POINT(edgefuse_pass, __VA_ARGS__, run_task) \
@@ -43,47 +42,119 @@ struct Group {
   }
 };
 
-template <class Kernel, class Visit>
-EF_METHOD void for_each(Kernel& kernel, int64_t task, Visit visit) {
-  const auto& walk = kernel.call.walk;
-  const int64_t begin = task * walk.task_size;
-  if (begin >= walk.count) return;
-  const int64_t end = walk.count - begin < walk.task_size ? walk.count : begin + walk.task_size;
-  kernel.setup();
-  for (int64_t index = begin; index < end; ++index) visit(index);
-  kernel.close(task);
+// A group's share of the work: every `step`th index from `begin` up to `end`.
+struct Task {
+  uint32_t number, begin, end, step;
+
+  // The plan lists long items first, so a stride over all of it gives each task the same mix.
+  template <class Kernel>
+  EF_METHOD static Task of(int64_t count, const int32_t* spans = nullptr) {
+    constexpr uint32_t kGroups = Kernel::kThreads / Kernel::kLanes;
+    const uint32_t group = threadIdx.x / Kernel::kLanes, number = blockIdx.x * kGroups + group;
+    if (spans) return {number, spans[blockIdx.x] + group, uint32_t(spans[blockIdx.x + 1]), kGroups};
+    return {number, number, uint32_t(count), gridDim.x * kGroups};
+  }
+};
+
+// The edges whose rows a lane has in flight together. Past the end, the last edge stands in.
+template <class Kernel>
+struct Batch {
+  static constexpr int kSize = Kernel::kBatch;
+  typename Kernel::Ids ids[kSize];
+
+  EF_METHOD void read(const Kernel& kernel, uint32_t position, uint32_t end, uint32_t step = 1) {
+    if (position >= end) return;
+#pragma unroll
+    for (int k = 0; k < kSize; ++k) {
+      ids[k] = kernel.ids_at(end - position > k * step ? position + k * step : end - 1);
+    }
+  }
+
+  // `read_next` runs while the rows are on their way, and may replace the ids.
+  template <class ReadNext>
+  EF_METHOD void visit(Kernel& kernel, uint32_t left, uint32_t step, ReadNext read_next) {
+    const Batch own = *this;
+    typename Kernel::Gathered gathered[kSize];
+#pragma unroll
+    for (int k = 0; k < kSize; ++k) kernel.gather(own.ids[k], gathered[k]);
+    read_next();
+#pragma unroll
+    for (int k = 0; k < kSize; ++k) {
+      if (k == 0 || left > k * step) kernel.edge(own.ids[k], gathered[k]);
+    }
+  }
+};
+
+// A gather waits for an id, and that for an item. So both are read ahead, also across items.
+template <class Kernel>
+EF_METHOD void visit_items(Kernel& kernel, const Task& task) {
+  const auto item_at = [&](uint32_t index) {
+    return index < task.end ? kernel.call.walk.ordered_items[index] : Item::unused();
+  };
+  Item item = item_at(task.begin);
+  Batch<Kernel> batch;
+  batch.read(kernel, item.begin, item.end);
+  for (uint32_t index = task.begin + task.step; item.row != kNone; index += task.step) {
+    const Item next = item_at(index);
+    kernel.start(item.row);
+    if (item.begin == item.end) batch.read(kernel, next.begin, next.end);
+#pragma unroll 1
+    for (int32_t left = item.end - item.begin; left > 0; left -= batch.kSize) {
+      batch.visit(kernel, left, 1, [&] {
+        const bool is_last = left <= batch.kSize;
+        batch.read(kernel, is_last ? next.begin : item.end - left + batch.kSize,
+                   is_last ? next.end : item.end);
+      });
+    }
+    item.slot == kNone ? kernel.finish(item.row) : kernel.save(item.slot);
+    item = next;
+  }
 }
 
 template <class Kernel>
-EF_METHOD void run_task(Kernel& kernel, int64_t task) {
-  for_each(kernel, task, [&](int64_t index) {
-    if constexpr (Kernel::kOver == Over::kRows) {
-      kernel.finish(index);
-    } else if constexpr (Kernel::kOver == Over::kEdges) {
-      kernel.edge(index);
-    } else {
-      const Item item = kernel.call.walk.items[index];
-      if (item.row == kNone) return;
-      kernel.start(item.row);
-#pragma unroll 2  // so that two edges' loads are in flight
-      for (int32_t position = item.begin; position < item.end; ++position) kernel.edge(position);
-      item.slot == kNone ? kernel.finish(item.row) : kernel.save(item.slot);
-    }
-  });
+EF_METHOD void visit_edges(Kernel& kernel, const Task& task) {
+  Batch<Kernel> batch;
+  const uint32_t step = batch.kSize * task.step;
+  batch.read(kernel, task.begin, task.end, task.step);
+#pragma unroll 1
+  for (uint32_t position = task.begin; position < task.end; position += step) {
+    batch.visit(kernel, task.end - position, task.step,
+                [&] { batch.read(kernel, position + step, task.end, task.step); });
+  }
+}
+
+template <class Kernel>
+EF_METHOD void run_task(Kernel& kernel) {
+  const Task task = Task::of<Kernel>(kernel.call.walk.count, kernel.call.walk.spans);
+  kernel.setup(task.number);
+  if constexpr (Kernel::kOver == Over::kRows) {
+    for (uint32_t row = task.begin; row < task.end; row += task.step) kernel.finish(row);
+  } else if constexpr (Kernel::kOver == Over::kEdges) {
+    visit_edges(kernel, task);
+  } else {
+    visit_items(kernel, task);
+  }
+  kernel.close(task.number);
 }
 
 // A second launch, over the items that may be chunks.
 template <class Kernel>
-EF_METHOD void merge_hubs(Kernel& kernel, int64_t task) {
+EF_METHOD void merge_hubs(Kernel& kernel) {
   if constexpr (Kernel::kOver == Over::kGroups) {
-    for_each(kernel, task, [&](int64_t index) {
-      const Item item = kernel.call.walk.items[index];
-      const Slots slots = kernel.call.walk.slots_to_merge(item);
-      if (slots.count == 0) return;
+    const auto& walk = kernel.call.walk;
+    const Task task = Task::of<Kernel>(walk.num_slots);
+    kernel.setup(walk.num_tasks + task.number);
+    for (uint32_t index = task.begin; index < task.end; index += task.step) {
+      const Item item = walk.items[index];
+      if (item.slot == kNone) break;
+      const Slots slots = walk.slots_to_merge(item);
+      if (slots.count == 0) continue;
       kernel.start(item.row);
+#pragma unroll 4
       for (int32_t chunk = 0; chunk < slots.count; ++chunk) kernel.merge(slots.first + chunk);
       kernel.finish(item.row);
-    });
+    }
+    kernel.close(walk.num_tasks + task.number);
   }
 }
 

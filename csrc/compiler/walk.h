@@ -15,15 +15,19 @@ enum class Over {
 // compiler/codegen/launch.py fills it, as 64-bit words in this order.
 template <class Real>
 struct Walk {
-  int64_t count;      // of items, edges or rows
-  int64_t task_size;  // how many of them make a task
+  int64_t count;  // of items, edges or rows
+  int64_t num_tasks;
+  int64_t num_slots;  // only this many items, the first, may be chunks of hubs
+  int64_t num_hub_tasks;
   int64_t num_edges;
   const Item* items;
   const int32_t* offsets;
   const int32_t* edges;
   int64_t chunk;
-  Real* partials;  // the state of each chunk of a hub
-  Real* totals;    // each task's sums over rows, so that they can be added in a fixed order
+  const Item* ordered_items;  // the same, in the order in which a GPU takes them
+  const int32_t* spans;       // if not null, where each block's share of those starts
+  Real* partials;             // the state of each chunk of a hub
+  Real* totals;               // each task's sums over rows, to be added in a fixed order
 
   // The slots of a hub's chunks if this is the first of them, and otherwise none.
   EF_INLINE Slots slots_to_merge(const Item& item) const {

@@ -523,6 +523,19 @@ def test_nothing_waits_for_the_garbage_collector(pair):
         gc.enable()
 
 
+@pytest.mark.usefixtures("no_kernels")
+def test_a_view_that_is_computed_later_does_not_wait_for_it_either():
+    (x, edge_index), layer = graph(), ef.accelerate(lambda x, ids: x[ids].tanh().view(-1, 2, 4))
+    kept = ef.accelerate(lambda x, ids: (out := x[ids].tanh(), out.view(-1, 2, 4)))
+    gc.disable()
+    try:
+        for each in (layer, lambda *given: kept(*given)[1]):
+            memory = weakref.ref(each(x, edge_index[0]).untyped_storage())
+            assert memory() is None
+    finally:
+        gc.enable()
+
+
 def test_autocast_keeps_the_dtypes(pair):
     theirs, ours, arguments = pair
     exact = results(theirs, arguments)

@@ -14,7 +14,7 @@
 #define __grid_constant__
 #define __shared__ static
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 namespace emulation {
 
@@ -32,8 +32,8 @@ static std::function<void()> body;
 }  // namespace emulation
 
 static struct {
-  unsigned x;
-} threadIdx, blockIdx;
+  unsigned x, y;
+} threadIdx, blockIdx, gridDim;
 
 inline void __syncwarp(uint32_t mask) {
   using namespace emulation;
@@ -59,10 +59,12 @@ Real __shfl_xor_sync(uint32_t mask, Real value, int distance) {
   return value;
 }
 
-inline void emulate(int64_t blocks, int threads, std::function<void()> kernel) {
+inline void emulate(int blocks, int strips, int threads, std::function<void()> kernel) {
   using namespace emulation;
   body = kernel;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+  gridDim = {unsigned(blocks), unsigned(strips)};
+  for (int block = 0; block < blocks * strips; ++block) {
+    blockIdx = {unsigned(block % blocks), unsigned(block / blocks)};
     for (int warp = 0; warp < threads / 32; ++warp) {
       for (Lane& lane : lanes) {
         getcontext(&lane.context);

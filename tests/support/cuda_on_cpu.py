@@ -11,9 +11,9 @@ from edgefuse.resources import resource_dir
 
 SHIM = Path(__file__).with_suffix(".h").read_text().replace("#pragma once", "")
 ENTRY = """
-extern "C" void launch(int is_merge, int64_t blocks, int threads, const edgefuse::Arguments* call) {
+extern "C" void launch(int is_merge, int blocks, int strips, int threads, edgefuse::Arguments* call) {
   const auto kernel = is_merge ? edgefuse::edgefuse_merge : edgefuse::edgefuse_pass;
-  emulate(blocks, threads, [=] { kernel(*call); });
+  emulate(blocks, strips, threads, [=] { kernel(*call); });
 }
 """
 # A vector that is not aligned is an error on a GPU.
@@ -36,6 +36,6 @@ class EmulatedLauncher(CudaLauncher):
             run_compiler([cxx(), *FLAGS.split(), *files])
 
         launch = ctypes.CDLL(str(cached_build(source, FLAGS, ".so", build))).launch
-        return lambda name, blocks, threads, arguments: launch(
-            name == "edgefuse_merge", ctypes.c_int64(blocks), threads, arguments
+        return lambda name, grid, threads, arguments: launch(
+            name == "edgefuse_merge", *grid, threads, arguments
         )

@@ -7,7 +7,7 @@ nor its version shows a write by a compiler, NumPy, another process or a CUDA gr
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -65,39 +65,41 @@ def clear_cache() -> None:
     _conversions.clear()
 
 
-def find(arrays: list[Tensor], sizes: tuple[int, ...], origin: Tensor | None = None) -> Conversion:
+def find(
+    arrays: list[Tensor],
+    sizes: tuple[int, ...],
+    origin: Tensor | None = None,
+    wraps: tuple[bool, ...] = (),
+) -> Conversion:
     """For `[edge_index]` and both node counts, or CSR's `[indptr, indices]` and that of sources.
 
-    `origin` is the lasting tensor that a temporary `edge_index` was computed from.
+    `origin` is the lasting tensor that a temporary `edge_index` was computed from. In a row of an
+    `edge_index` that `wraps`, a negative id counts from the end, as it does in indexing.
     """
     places = tuple(map(Tensor.data_ptr, arrays)) if origin is None else origin.data_ptr()
     key = (places, sizes, *map(Tensor.stride, arrays), *map(_describe, arrays))
     origin = arrays[-1] if origin is None else origin
     if origin.is_cuda and torch.cuda.is_current_stream_capturing():
-        return _find_in_capture(key, origin, arrays, sizes)
+        return _find_in_capture(key, origin, arrays, sizes, wraps if any(wraps) else ())
     found = _conversions.pop(key, None)
     if found is not None and equal_ids(arrays, found.copies):
         _conversions[key] = found
     else:
         del found  # a backward pass may still hold it; if not, this makes room
-        found = _convert(key, origin, arrays, sizes)
+        try:
+            found = _convert(key, origin, arrays, sizes)
+        except ValueError:
+            if not any(wraps):
+                raise
+            return find([_wrapped(arrays[0], sizes, wraps)], sizes)
     for uses in _listeners:
         uses[key] = Use([array.detach() for array in arrays], found)
     return found
 
 
-def find_with_wrapping(
-    edge_index: Tensor, sizes: tuple[int, int], wraps: Sequence[bool]
-) -> Conversion:
-    """In a row that `wraps`, a negative id counts from the end, as it does in indexing."""
-    try:
-        return find([edge_index], sizes)
-    except ValueError:
-        if not any(wraps):
-            raise
+def _wrapped(edge_index: Tensor, sizes: tuple[int, ...], wraps: tuple[bool, ...]) -> Tensor:
     rows = zip(edge_index, sizes, wraps, strict=True)
-    wrapped = [torch.where(row < 0, row + size, row) if wrap else row for row, size, wrap in rows]
-    return find([torch.stack(wrapped)], sizes)
+    return torch.stack([ids.where(ids >= 0, ids + n) if wrap else ids for ids, n, wrap in rows])
 
 
 @contextlib.contextmanager
@@ -140,7 +142,11 @@ def equal_ids(ids: list[Tensor], copies: list[Tensor]) -> bool:
 
 
 def _find_in_capture(
-    key: Hashable, origin: Tensor, arrays: list[Tensor], sizes: tuple[int, ...]
+    key: Hashable,
+    origin: Tensor,
+    arrays: list[Tensor],
+    sizes: tuple[int, ...],
+    wraps: tuple[bool, ...],
 ) -> Conversion:
     """Nothing can be compared, so ids count as unchanged only if no recorded work touches them."""
     capture = current_capture(origin.device)
@@ -151,7 +157,7 @@ def _find_in_capture(
         taken[key] = offered[key]
         return offered[key].conversion
 
-    key, stream = (key, capture), current_stream(origin.device)
+    key, stream = (key, capture, wraps), current_stream(origin.device)
     found = _conversions.get(key)
     if found is not None and found.recorded is not None:
         nodes, ids = found.recorded
@@ -159,7 +165,7 @@ def _find_in_capture(
             if stream not in ids.ready_on:
                 ids.share(origin.device)
             return found
-    found = _convert(key, origin, arrays, sizes)
+    found = _convert(key, origin, [_wrapped(arrays[0], sizes, wraps)] if wraps else arrays, sizes)
     found.recorded = (capture.count_nodes(), Built(found.store.edge_index, stream, {stream}))
     return found
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.context import is_exporting_to_onnx, is_transformed
-from edgefuse.graph.cache import find, find_with_wrapping
+from edgefuse.graph.cache import find
 from edgefuse.graph.checks import check_ids
 from edgefuse.graph.store import EdgeStore, store_with_key
 
@@ -39,7 +39,7 @@ def prepared_store(ids: Tensor, key: Tensor | None, num_src: int, num_dst: int) 
 def _snapshot(
     edge_index: Tensor, num_src: int, num_dst: int, wraps_src: bool = False, wraps_dst: bool = False
 ) -> tuple[Tensor, Tensor]:
-    store = find_with_wrapping(edge_index, (num_src, num_dst), (wraps_src, wraps_dst)).store
+    store = find([edge_index], (num_src, num_dst), wraps=(wraps_src, wraps_dst)).store
     # Copies, because a compiler reuses the memory of an operator's results.
     return store.edge_index.clone(), store.owning_key()
 

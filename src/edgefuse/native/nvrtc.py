@@ -54,8 +54,8 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> Path:
 
 
 @functools.cache
-def load(source: str, device: torch.device) -> Callable[[str, int, int, bytes], None]:
-    """A function of a kernel's name, its blocks, its threads and its packed arguments."""
+def load(source: str, device: torch.device) -> Callable[[str, tuple[int, int], int, bytes], None]:
+    """A function of a kernel's name, its grid, its threads and its packed arguments."""
     from cuda.bindings import driver
 
     image = compile_cubin(source, torch.cuda.get_device_capability(device)).read_bytes()
@@ -68,9 +68,9 @@ def load(source: str, device: torch.device) -> Callable[[str, int, int, bytes], 
         kernel = _checked(driver.cuLibraryGetKernel(library, name.encode()))
         return _checked(driver.cuKernelGetFunction(kernel))
 
-    def launch(name: str, blocks: int, threads: int, arguments: bytes) -> None:
+    def launch(name: str, grid: tuple[int, int], threads: int, arguments: bytes) -> None:
         pointers = (ctypes.c_char_p * 1)(arguments)
-        shape, stream = (blocks, 1, 1, threads, 1, 1), current_stream(device)
+        shape, stream = (*grid, 1, threads, 1, 1), current_stream(device)
         _checked(driver.cuCtxPushCurrent(context))  # autograd's threads may have none yet
         try:
             _checked(

@@ -82,16 +82,16 @@ def _convolve(layer: Any, x: Any, edge_index: Tensor, types: Tensor, is_fast: bo
     if layer.num_bases is not None:
         weight = (layer.comp @ weight.flatten(1)).view(num_types, *weight.shape[1:])
 
-    if x_src.is_floating_point():
-        messages = times_matrix_of_type(x_src.index_select(0, src), weight, types).flatten(1)
-    else:
-        messages = weight[types, src if is_fast else x_src[src]]
+    has_features = x_src.is_floating_point()
+    rows = x_src.index_select(0, src) if has_features else weight[types, src if is_fast else x_src[src]]
+    if layer._reduction() == "mean":  # before the product, or an fp16 gradient would underflow
+        exact = torch.promote_types(rows.dtype, torch.float32)
+        shares = _count_alike(dst, types, num_types).to(exact).reciprocal()
+        rows = (rows * shares.unsqueeze(1)).to(rows.dtype)
+    messages = times_matrix_of_type(rows, weight, types).flatten(1) if has_features else rows
     dtype = messages.dtype
     dtype = dtype if is_fast else torch.promote_types(dtype, torch.get_default_dtype())
     messages = messages.to(torch.promote_types(dtype, torch.float32))
-    if layer._reduction() == "mean":
-        shares = _count_alike(dst, types, num_types).to(messages.dtype).reciprocal()
-        messages = messages * shares.unsqueeze(1)
     out = messages.new_zeros(len(x_dst), layer.out_channels).index_add(0, dst, messages).to(dtype)
 
     if layer.root is not None:

@@ -24,9 +24,8 @@ C_TYPES = {
     torch.int64: "int64_t",
 }
 _PARAMETERS = {
-    "setup": "",
+    "setup": "int64_t task",
     "start": "int64_t row",
-    "edge": "int64_t position",
     "save": "int64_t slot",
     "merge": "int64_t slot",
     "finish": "int64_t row",
@@ -88,20 +87,20 @@ class Emitter(abc.ABC):
     def taken(self, node: Node) -> str:
         """Feature `f` of a `take`."""
 
-    def methods(self) -> list[str]:
+    def methods(self, edge_parameters: str, edge_indices: list[str]) -> list[str]:
         lines = []
-        for name, parameter in _PARAMETERS.items():
+        for name in self.steps:
             self.arrays = {}
-            body = [*(self.edge_indices() if name == "edge" else ()), *self.part(name)]
-            lines += [f"EF_METHOD void {name}({parameter}) {{", *indent(body), "}"]
+            parameters = edge_parameters if name == "edge" else _PARAMETERS[name]
+            body = [*(edge_indices if name == "edge" else ()), *self.part(name)]
+            lines += [f"EF_METHOD void {name}({parameters}) {{", *indent(body), "}"]
         return lines
 
-    def edge_indices(self) -> list[str]:
+    def indices(self) -> dict[str, str]:
+        """The names of an edge's ids, and how to read each at a `position` of the walk."""
         edge = "position" if self.kernel.work.ids is None else "call.walk.edges[position]"
-        lines = [f"const int64_t edge = {edge};"] if self.reads_edge_id else []
-        return lines + [
-            f"const int64_t id{k} = call.ids{k}[position];" for k in range(len(self.id_vectors))
-        ]
+        ids = {f"id{k}": f"call.ids{k}[position]" for k in range(len(self.id_vectors))}
+        return {"edge": edge, **ids} if self.reads_edge_id else ids
 
     def declarations(self) -> list[str]:
         """Call it last: writing the methods finds the tables."""

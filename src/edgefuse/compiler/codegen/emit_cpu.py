@@ -8,7 +8,8 @@ from edgefuse.compiler.ir import Node
 class CpuEmitter(Emitter):
     def source(self) -> str:
         self.members = [f"Real state{node.attr}[{node.size}]" for node in self.kernel.states]
-        methods = self.methods()
+        indices = [f"const int64_t {name} = {text};" for name, text in self.indices().items()]
+        methods = self.methods("int64_t position", indices)
         prefetches = [f"fetch<{node.size}>({self.address(node.attr)});" for node in self.gathered]
         body = [
             *self.traits(),
@@ -16,7 +17,7 @@ class CpuEmitter(Emitter):
             *(f"alignas(32) {member};" for member in self.members),
             "explicit Kernel(const Arguments& call) : call(call) {}",
             "EF_METHOD void prefetch(int64_t position) {",
-            *indent([*self.edge_indices(), *prefetches]),
+            *indent([*indices, *prefetches]),
             "}",
             *methods,
         ]

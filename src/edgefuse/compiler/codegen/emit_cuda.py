@@ -4,27 +4,48 @@ A value goes through the group's shared memory only where a lane reads another's
 fold over a power of two needs only shuffles.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 
-from edgefuse.compiler.codegen.emit import Emitter, indent
+from edgefuse.compiler.codegen.emit import C_TYPES, Emitter, indent
 from edgefuse.compiler.codegen.kernel import Kernel
 from edgefuse.compiler.codegen.lanes import WARP, Layout, lanes_for, layout_of, own_slots
 from edgefuse.compiler.codegen.loops import Loop
 from edgefuse.compiler.ir import Node
 
 _THREADS = 128
+_BLOCKS = 1
 SHARED_BYTES = 48 * 2**10
+_BYTES_IN_FLIGHT = 128
+"""Of the rows that a lane has gathered and not yet used."""
+_LONGEST_BATCH = 4
+_STRIP_BYTES = 1024
+"""What an edge may gather for one strip."""
+_FEWEST_LANES_OF_A_STRIP = 8
+_HALF_VECTOR = 8
 
 
 class CudaEmitter(Emitter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        main = self.steps["edge"] or self.steps["finish"]
-        self.lanes = lanes_for(max(step.size for step in main))
+        self._width = max(step.size for step in self.steps["edge"] or self.steps["finish"])
+        gathered = sum(node.size * self._dtype(node).itemsize for node in self.gathered)
+        is_half = gathered < 3 * sum(node.size for node in self.gathered)
+        self._vector = _HALF_VECTOR if is_half and self._width >= 32 else 4
+        self.lanes, self.strips = lanes_for(self._width, self._vector), 1
+        if self._is_separable():
+            vector = self.vector_of(self._width)
+            while (
+                self.lanes > _FEWEST_LANES_OF_A_STRIP
+                and gathered * self.lanes * vector > _STRIP_BYTES * self._width
+            ):
+                self.lanes //= 2
+            self.strips = -(-self._width // (self.lanes * vector))
         self.shared_size = 1
         self._shared: dict[Node, str] = {}
+        self._ahead: dict[Node, str] = {}
         self._used = 0
         self._loop: Loop
 
@@ -35,13 +56,17 @@ class CudaEmitter(Emitter):
         return min(max(groups * self.lanes // WARP, 1) * WARP, _THREADS)
 
     def source(self) -> str:
-        methods = self.methods()
+        indices = [f"const uint32_t {name} = ids.{name};" for name in self.indices()]
+        methods = self.methods("const Ids& ids, const Gathered& gathered", indices)
+        batch = min(_BYTES_IN_FLIGHT // max(self._lane_bytes(self._ahead), 1), _LONGEST_BATCH)
         body = [
             *self.traits(),
-            f"static constexpr int kLanes = {self.lanes}, kThreads = {self.threads};",
+            f"static constexpr int kLanes = {self.lanes}, kThreads = {self.threads}, kBlocks = {_BLOCKS};",
             f"static constexpr int kSharedSize = {self.shared_size};",
+            f"static constexpr int kBatch = {max(batch, 1)};",
             *("const Arguments& call;", "const Group<kLanes> group;", "Real* const shared;"),
             *(f"Real state{node.attr}[{self._layout(node).slots}];" for node in self.kernel.states),
+            *self._reading_ahead(indices),
             *methods,
         ]
         return "\n".join(
@@ -57,7 +82,50 @@ class CudaEmitter(Emitter):
 
     def vector_of(self, size: int) -> int:
         """How many features of an operand of this size a lane reads or writes at once."""
-        return layout_of(size, self.lanes).vector
+        return layout_of(size, self.lanes, self._vector).vector
+
+    def _is_separable(self) -> bool:
+        """Whether no feature meets another, so that each strip of them is work of its own.
+
+        The strips run one after another, and what a strip gathers is likelier to stay in a cache.
+        """
+        work, steps = self.kernel.work, [step for each in self.steps.values() for step in each]
+        return all(node.size == self._width for node in (*work.reductions, *work.totals)) and all(
+            isinstance(step, Loop)
+            and step.size in (1, self._width)
+            and all(node.args[0].size == 1 for node in step.nodes if node.op == "take")
+            for step in steps
+        )
+
+    def _dtype(self, memory: Node) -> torch.dtype:
+        return self.kernel.operands[memory.attr.operand].dtype
+
+    def _lane_bytes(self, nodes: Iterable[Node]) -> int:
+        return sum(max(self._layout(each).slots * self._dtype(each).itemsize, 4) for each in nodes)
+
+    def _read_ahead(self, node: Node) -> str | None:
+        """The vectors of a row that the walk gathers before the edge's turn, if there is room."""
+        if node in self.gathered and node not in self._ahead and self._layout(node).is_unrolled:
+            if self._lane_bytes([*self._ahead, node]) <= 2 * _BYTES_IN_FLIGHT:
+                self._ahead[node] = f"row{len(self._ahead)}"
+        return self._ahead.get(node) and f"gathered.{self._ahead[node]}"
+
+    def _reading_ahead(self, indices: list[str]) -> list[str]:
+        fields, loads = [], []
+        for node, name in self._ahead.items():
+            layout, kind = self._layout(node), C_TYPES[self._dtype(node)]
+            fields.append(f"Vector<{kind}, {layout.vector}> {name}[{layout.rounds}];")
+            load = f"load_now(gathered.{name}[round], {self.address(node.attr)} + first);"
+            loads += self._for_each_vector(node, [load])
+        ids = ", ".join(f"uint32_t({text})" for text in self.indices().values())
+        return [
+            *("struct Ids {", *indent(f"uint32_t {name};" for name in self.indices()), "};"),
+            *("struct Gathered {", *indent(fields), "};"),
+            f"EF_METHOD Ids ids_at(uint32_t position) const {{ return {{{ids}}}; }}",
+            "EF_METHOD void gather(const Ids& ids, Gathered& gathered) const {",
+            *indent([*indices, *loads]),
+            "}",
+        ]
 
     def part(self, name: str) -> list[str]:
         self._shared, self._used = {}, 0
@@ -84,13 +152,20 @@ class CudaEmitter(Emitter):
         source = node.args[0]
         if slots := self._own_slots(node):
             return f"{self._name(source)}[pick<{', '.join(map(str, slots))}>(own)]"
+        if source in self.gathered:
+            layout = self._layout(source)
+            slots = own_slots(self._layout(node), layout, node.attr.array)
+            if slots and (vectors := self._read_ahead(source)):
+                slot = f"pick<{', '.join(map(str, slots))}>(own)"
+                return f"widened({vectors}[{slot} / {layout.vector}], {slot} % {layout.vector})"
         position = self.position(node.attr, "f", None)
         if source in self._shared:
             return f"{self._shared[source]}[{position}]"
         return f"widen({self.address(source.attr)}[{position}])"
 
     def _layout(self, node: Node | Loop) -> Layout:
-        return layout_of(node.size, self.lanes)
+        layout = layout_of(node.size, self.lanes, self._vector)
+        return layout._replace(rounds=1) if self.strips > 1 else layout
 
     def _name(self, node: Node) -> str:
         return self.arrays.get(node) or f"state{node.attr}"
@@ -120,18 +195,18 @@ class CudaEmitter(Emitter):
         before: Sequence[str] = (),
         after: Sequence[str] = (),
     ) -> list[str]:
+        vector = self._layout(node).vector
+        inner = [f"const int f = first + step, own = round * {vector} + step;", *body]
+        steps = [f"EF_FOR_EACH_STEP({vector}) {{", *indent(inner), "}"]
+        return self._for_each_vector(node, [*before, *steps, *after])
+
+    def _for_each_vector(self, node: Node | Loop, body: list[str]) -> list[str]:
         layout = self._layout(node)
-        unroll = layout.rounds if layout.is_unrolled else 1
-        shape = f"{layout.size}, {layout.vector}, {layout.copies}, {layout.rounds}"
-        inner = [f"const int f = first + step, own = round * {layout.vector} + step;", *body]
-        return [
-            f"#pragma unroll {unroll}",
-            f"EF_FOR_EACH_VECTOR({shape}) {{",
-            *indent(
-                [*before, f"EF_FOR_EACH_STEP({layout.vector}) {{", *indent(inner), "}", *after]
-            ),
-            "}",
-        ]
+        is_in_strips = self.strips > 1 and node.size > 1
+        start = f"blockIdx.y % {self.strips} * {self.lanes * layout.vector}" if is_in_strips else 0
+        shape = f"{start}, {layout.size}, {layout.vector}, {layout.copies}, {layout.rounds}"
+        unroll = f"#pragma unroll {layout.rounds if layout.is_unrolled else 1}"
+        return [unroll, f"EF_FOR_EACH_VECTOR({shape}) {{", *indent(body), "}"]
 
     def _if_first_copy(self, node: Node | Loop, statement: str) -> str:
         copies = self._layout(node).copies
@@ -155,9 +230,9 @@ class CudaEmitter(Emitter):
                 and node not in self.arrays
                 and not isinstance(node.attr.operand, str)
             ):
-                before.append(
-                    f"const auto loaded{place} = load<{vector}>({self.address(node.attr)} + first);"
-                )
+                ahead, address = self._read_ahead(node), self.address(node.attr)
+                loaded = f"{ahead}[round]" if ahead else f"load<{vector}>({address} + first)"
+                before.append(f"const auto loaded{place} = {loaded};")
         body, names = self.values(loop)
         for node in loop.arrays:
             lines.append(self._new_registers(node))

@@ -93,7 +93,7 @@ class Executable:
             memory[buffer] = tensor if tensor.shape == shape else tensor.reshape(shape)
         for step, finished in zip(self.steps, self._last_uses, strict=True):
             if isinstance(step, Pass):
-                memory |= launchers[step](arguments, memory)
+                launchers[step](arguments, memory)
             else:
                 memory[step.result] = self._call(
                     step, [memory[b] for b in step.operands], arguments

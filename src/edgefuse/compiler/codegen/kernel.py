@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from edgefuse.compiler import ir
-from edgefuse.compiler.codegen.lanes import VECTOR
+from edgefuse.compiler.codegen.lanes import VECTORS
 from edgefuse.compiler.codegen.schedule import Buffer, Online, Pass
 from edgefuse.compiler.indexing import Index
 from edgefuse.compiler.ir import Kind, Node, where
@@ -38,7 +38,7 @@ class Kernel:
     save    after a chunk: the state goes to its slot of `partials`
     merge   for each chunk of a hub, in order, after `start`
     finish  once for a row
-    close   once for a task: its sums over rows are added to its row of `totals`
+    close   at least at the end of a task: its sums over rows move to its row of `totals`
     """
 
     def __init__(self, work: Pass, real: torch.dtype) -> None:
@@ -140,9 +140,10 @@ class Kernel:
             state = self._new_state(node.size)
             target = _leaf("memory", Memory("totals", "task", size), node.size, "task")
             size += node.size
-            self.parts["setup"].append((state, ir.const(0, node.size)))
+            zeros = ir.const(0, node.size)
+            self.parts["setup"] += [(state, zeros), (target, zeros)]
             self.parts[part].append((state, state + self._value(node.args[0], at)))
-            self.parts["close"].append((target, target + state))
+            self.parts["close"] += [(target, target + state), (state, zeros)]
         return size
 
     def _hoist(self, part: str, kind: Kind) -> None:
@@ -168,7 +169,7 @@ def _leaf(op: str, attr: object, size: int, at: At) -> Node:
 def _slice(memory: Node, index: Index) -> Node | None:
     """Consecutive features are memory of their own, if vectors of them stay aligned."""
     first, size = int(index.array[0]), len(index)
-    is_aligned = size % VECTOR or not (first % VECTOR or memory.size % VECTOR)
+    is_aligned = all(size % each or not (first % each or memory.size % each) for each in VECTORS)
     if not is_aligned or memory.attr.offset or index != Index(range(first, first + size)):
         return None
     return _leaf("memory", memory.attr._replace(offset=first), size, memory.attr.at)

@@ -6,8 +6,8 @@ import functools
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,11 @@ from edgefuse.compiler.codegen.schedule import Buffer, Pass
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Kind
 from edgefuse.graph import Graph
+from edgefuse.graph.rows import into_spans
 from edgefuse.native import BuildError, Unit, build_failure, find_toolchain, generated, nvrtc
 
+_WALK_WORDS = 13
+_ROUNDS, _ROUNDS_WITH_TOTALS, _BUSY_THREADS, _MOST_TOTALS, _SPANS = 4, 8, 2**18, 2**15, 2
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
@@ -52,6 +55,15 @@ def new_memory(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     return tensor
 
 
+class Tasks(NamedTuple):
+    """How a pass is shared out. See `Walk` in csrc/compiler/walk.h."""
+
+    count: int
+    for_hubs: int
+    items: int = 0
+    spans: int = 0
+
+
 class Launcher(abc.ABC):
     emitter_class: Callable[[Kernel], Emitter]
 
@@ -61,6 +73,13 @@ class Launcher(abc.ABC):
         self.emitter: Any = self.emitter_class(self.kernel)
         self.source = self.emitter.source()
         self.entry: Any = None
+        self._operands = [
+            (each, each in work.stores, self.vector_of(each.node.size))
+            for each in self.kernel.operands
+        ]
+        pointers = len(self.emitter.id_vectors + self.emitter.degrees + self.emitter.seeds)
+        words = _WALK_WORDS + pointers + 2 * len(self._operands)
+        self._pack = struct.Struct(f"{words}q{len(self.emitter.scalars)}d").pack
 
     def build(self) -> None:
         self.entry = self.load()
@@ -69,60 +88,61 @@ class Launcher(abc.ABC):
     def load(self) -> Callable[..., Any]: ...
 
     @abc.abstractmethod
-    def task_size(self) -> int:
-        """How many items, edges or rows make a task."""
+    def tasks(self, count: int, num_slots: int, graph: Graph | None) -> Tasks:
+        """For `count` edges, rows, or items of `graph`."""
 
     @abc.abstractmethod
-    def launch(self, arguments: bytes, num_tasks: int, num_hub_tasks: int) -> None: ...
+    def launch(self, arguments: bytes, tasks: Tasks) -> None: ...
 
-    def readable(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+    def vector_of(self, size: int) -> int:
+        """The features to which each row of an operand must be aligned."""
+        return 1
 
-    def __call__(
-        self, arguments: Arguments, memory: Mapping[Buffer, Tensor]
-    ) -> dict[Buffer, Tensor]:
+    def __call__(self, arguments: Arguments, memory: dict[Buffer, Tensor]) -> None:
+        """Adds its results to `memory`."""
         work, kernel, emitter, graphs = self.work, self.kernel, self.emitter, arguments.graphs
-        results = {
-            each: new_memory(arguments.shape(each.node), each.dtype, self.device)
-            for each in work.stores
-        }
         if work.ids is None:
-            count, plan_words, num_slots = arguments.shape(work.like)[0], [0, 0, 0, 0], 0
+            count, num_slots, graph = arguments.shape(work.like)[0], 0, None
+            plan_words = (0, 0, 0, 0)
         else:
-            plan = graphs[work.ids]._rows().plan
-            count, plan_words = plan.num_items, [plan.items, plan.offsets, plan.edges, plan.chunk]
-            num_slots = min(2 * plan.num_edges // plan.chunk, count)
-        task_size = self.task_size()
-        num_tasks = -(-count // task_size)
-        partials = torch.empty(num_slots * kernel.state_size, dtype=kernel.real, device=self.device)
-        totals = partials.new_zeros(num_tasks, kernel.totals_size) if work.totals else partials
-
+            graph = graphs[work.ids]
+            plan = graph._rows().plan
+            count, chunk = plan.num_items, plan.chunk
+            plan_words = (plan.items or 0, plan.offsets, plan.edges or 0, chunk)
+            num_slots = min(2 * plan.num_edges // chunk, count)
+        tasks = self.tasks(count, num_slots, graph)
+        words = [count, tasks.count, num_slots, tasks.for_hubs, graphs[0].num_edges, *plan_words]
+        words += (tasks.items or plan_words[0], tasks.spans, 0, 0)
         held: list[Tensor] = []  # until the launch
-        words = [
-            count,
-            task_size,
-            graphs[0].num_edges,
-            *plan_words,
-            partials.data_ptr(),
-            totals.data_ptr(),
-        ]
-        words += [self._ids(graphs, k, held) for k in emitter.id_vectors]
-        words += [graphs[k]._rows().plan.offsets for k in emitter.degrees]
-        words += [arguments.inputs[slot].data_ptr() for slot in emitter.seeds]
-        for buffer in kernel.operands:
-            held.append(results[buffer] if buffer in results else self.readable(memory[buffer]))
-            words += [held[-1].data_ptr(), held[-1].stride(0)]
-        scalars = [arguments.scalars[slot] for slot in emitter.scalars]
-        packed = struct.pack(
-            f"{len(words)}q{len(scalars)}d", *(word or 0 for word in words), *scalars
-        )
-        self.launch(packed, num_tasks, -(-num_slots // task_size))
+        if num_slots:
+            held.append(self._new(num_slots * kernel.state_size))
+            words[-2] = held[-1].data_ptr()
+        if work.totals:
+            totals = self._new(tasks.count + tasks.for_hubs, kernel.totals_size)
+            words[-1] = totals.data_ptr()
+        for k in emitter.id_vectors:
+            words.append(self._ids(graphs, k, held))
+        for k in emitter.degrees:
+            words.append(graphs[k]._rows().plan.offsets)
+        for slot in emitter.seeds:
+            words.append(arguments.inputs[slot].data_ptr())
+        for buffer, is_result, vector in self._operands:
+            if is_result:
+                shape = arguments.shape(buffer.node)
+                tensor = memory[buffer] = new_memory(shape, buffer.dtype, self.device)
+            elif not _is_readable(tensor := memory[buffer], vector):
+                held.append(tensor := tensor.clone(memory_format=torch.contiguous_format))
+            words += (tensor.data_ptr(), tensor.stride(0))
+        self.launch(self._pack(*words, *[arguments.scalars[k] for k in emitter.scalars]), tasks)
 
         first = 0
         for node in work.totals:
-            results[Buffer(node, kernel.real)] = totals[:, first : first + node.size].sum(0)
+            own = totals if len(work.totals) == 1 else totals[:, first : first + node.size]
+            memory[Buffer(node, kernel.real)] = own.sum(0)
             first += node.size
-        return results
+
+    def _new(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.kernel.real, device=self.device)
 
     def _ids(self, graphs: Sequence[Graph], wanted: int, held: list[Tensor]) -> int:
         """The address of an id vector, in the order in which this pass visits the edges."""
@@ -130,10 +150,23 @@ class Launcher(abc.ABC):
         if self.work.ids is None:
             return stored.data_ptr() + 4 * axis * stored.stride(0)
         walked = graphs[self.work.ids]
-        if walked._edge_list()[0] is stored and walked._edge_list()[1] != axis:
-            return walked._rows().plan.neighbours
+        own, own_axis, _ = walked._edge_list()
+        if own is stored and own_axis != axis:
+            return walked._rows().plan.neighbours or 0
         held.append(stored[axis].index_select(0, walked._rows().edges))
         return held[-1].data_ptr()
+
+
+def _is_readable(tensor: Tensor, vector: int) -> bool:
+    """A GPU computes a row's address with a stride of 32 bits."""
+    strides, itemsize = tensor.stride(), tensor.itemsize
+    row_stride = strides[0] if len(strides) > 1 else 0
+    return (
+        (strides[-1] == 1 or tensor.shape[-1] == 1)
+        and row_stride % vector == 0
+        and row_stride * itemsize < 2**32
+        and tensor.data_ptr() % min(vector * itemsize, 16) == 0
+    )
 
 
 class CpuLauncher(Launcher):
@@ -142,10 +175,11 @@ class CpuLauncher(Launcher):
     def load(self) -> Callable[..., Any]:
         return generated.load_cpu(self.source)
 
-    def task_size(self) -> int:
-        return 256 if self.work.like.kind is Kind.EDGE else 64
+    def tasks(self, count: int, num_slots: int, graph: Graph | None) -> Tasks:
+        size = 256 if self.work.like.kind is Kind.EDGE else 64
+        return Tasks(-(-count // size), -(-num_slots // size))
 
-    def launch(self, arguments: bytes, num_tasks: int, num_hub_tasks: int) -> None:
+    def launch(self, arguments: bytes, tasks: Tasks) -> None:
         self.entry(arguments)
 
 
@@ -153,31 +187,40 @@ class CudaLauncher(Launcher):
     emitter_class = CudaEmitter
 
     def build(self) -> None:
-        groups = self.emitter.threads // self.emitter.lanes
-        if groups * self.emitter.shared_size * self.kernel.real.itemsize > SHARED_BYTES:
+        self._threads = self.emitter.threads
+        self._groups = self._threads // self.emitter.lanes
+        if self._groups * self.emitter.shared_size * self.kernel.real.itemsize > SHARED_BYTES:
             raise BuildError("its rows are too wide for a GPU's shared memory")
         super().build()
 
     def load(self) -> Callable[..., Any]:
         return nvrtc.load(self.source, self.device)
 
-    def task_size(self) -> int:
-        """Each task writes a row of totals, so those want longer ones."""
-        return (8 if self.work.like.kind is Kind.EDGE else 1) * (8 if self.work.totals else 1)
+    def vector_of(self, size: int) -> int:
+        return self.emitter.vector_of(size)
 
-    def launch(self, arguments: bytes, num_tasks: int, num_hub_tasks: int) -> None:
-        threads = self.emitter.threads
-        for name, tasks in (("edgefuse_pass", num_tasks), ("edgefuse_merge", num_hub_tasks)):
-            if tasks:
-                self.entry(name, -(-tasks * self.emitter.lanes // threads), threads, arguments)
+    def tasks(self, count: int, num_slots: int, graph: Graph | None) -> Tasks:
+        groups, is_over_edges = self._groups, self.work.like.kind is Kind.EDGE
+        # Long tasks hide the wait for their first ids, and write fewer rows of totals.
+        longest = (4 if is_over_edges else 1) * (_ROUNDS_WITH_TOTALS if self.work.totals else _ROUNDS)
+        rounds = min(count * self.emitter.lanes * self.emitter.strips // _BUSY_THREADS + 1, longest)
+        blocks, for_hubs = -(-count // (groups * rounds)), -(-num_slots // (groups * 4)) * groups
+        if self.work.totals:
+            blocks = min(blocks, _MOST_TOTALS // groups)
+        locality = graph._locality() if graph and _SPANS else None
+        if locality is None or locality.ranks is None:
+            return Tasks(blocks * groups, for_hubs)
+        blocks = 1 << (blocks - 1).bit_length() if _SPANS == 1 else max(round(blocks / 132), 1) * 132
+        items, spans = graph.derived(
+            (into_spans, blocks), lambda: into_spans(graph._rows(), locality.ranks, blocks)
+        )
+        return Tasks(blocks * groups, for_hubs, items.data_ptr(), spans.data_ptr())
 
-    def readable(self, tensor: Tensor) -> Tensor:
-        vector = self.emitter.vector_of(tensor.shape[-1])
-        is_aligned = tensor.data_ptr() % min(vector * tensor.itemsize, 16) == 0
-        stride = tensor.stride(0) if tensor.dim() > 1 else 0
-        if is_aligned and stride % vector == 0 and stride * tensor.itemsize < 2**32:
-            return super().readable(tensor)
-        return tensor.clone(memory_format=torch.contiguous_format)
+    def launch(self, arguments: bytes, tasks: Tasks) -> None:
+        for name, count in (("edgefuse_pass", tasks.count), ("edgefuse_merge", tasks.for_hubs)):
+            if count:
+                grid = (count // self._groups, self.emitter.strips)
+                self.entry(name, grid, self._threads, arguments)
 
 
 LAUNCHERS: dict[str, type[Launcher]] = {"cpu": CpuLauncher, "cuda": CudaLauncher}

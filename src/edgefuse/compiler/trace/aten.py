@@ -141,6 +141,8 @@ class Restater(TorchDispatchMode):
                     *(default if value is None else value for value, default in defaults),
                 )
             rule = formulas.LOGIC.get(name) or formulas.ARITHMETIC[name]
+            if name == "div" and out.is_cuda and not (kwargs or isinstance(args[1], Tensor)):
+                rule = formulas.times_reciprocal
             return [self._elementwise(rule, args, kwargs, out)]
         method = getattr(self, f"aten_{name.lstrip('_')}", None)
         if method is None or not (out.is_floating_point() or name == "_to_copy"):

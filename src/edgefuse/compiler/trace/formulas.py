@@ -38,6 +38,11 @@ def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     return a / b
 
 
+def times_reciprocal(a: Node, b: Node) -> Node:
+    """How PyTorch divides by a Python number on a GPU."""
+    return a * (1 / b)
+
+
 POWERS: dict[float, Callable[[Node], Node]] = {
     1: lambda x: x,
     2: lambda x: x * x,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from edgefuse.context import is_intercepted, is_tracing
 from edgefuse.graph import Graph
-from edgefuse.graph.cache import find_with_wrapping
+from edgefuse.graph.cache import find
 from edgefuse.graph.snapshot import traced_store
 
 _SMALL_TABLE = 4096
@@ -103,11 +103,11 @@ def _as_pair(upper: Tensor, lower: Tensor) -> Tensor | None:
 def _graph(
     pair: Tensor, source: tuple[Ids, Any], destination: tuple[Ids, Any], optimize: bool
 ) -> Graph:
-    sizes, wraps = (source[1], destination[1]), [source[0].wraps, destination[0].wraps]
+    sizes, wraps = (source[1], destination[1]), (source[0].wraps, destination[0].wraps)
     try:
         if is_intercepted():
-            return Graph(traced_store(pair, *sizes, wraps))
-        found = find_with_wrapping(pair, sizes, wraps)
+            return Graph(traced_store(pair, *sizes, list(wraps)))
+        found = find([pair], sizes, wraps=wraps)
     except ValueError as error:
         raise IndexError(str(error)) from None  # as indexing does
     graph = found.graph = found.graph or Graph(found.store)

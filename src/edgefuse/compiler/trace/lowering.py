@@ -87,14 +87,15 @@ class Lowered:
 
 def thaw_call(args: Any, kwargs: Any, leaf: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
     """The arguments that a signature stands for."""
+    named = dict(zip(kwargs[0], _thaw(leaf, kwargs[1]), strict=True)) if kwargs else {}
+    return _thaw(leaf, args), named
 
-    def thaw(arg: Any) -> Any:
-        if arg[0] not in (list, tuple, slice):
-            return leaf(arg)
-        items = list(map(thaw, arg[1:]))
-        return slice(*items) if arg[0] is slice else arg[0](items)
 
-    return thaw(args), dict(zip(kwargs[0], thaw(kwargs[1]), strict=True)) if kwargs else {}
+def _thaw(leaf: Callable[[Any], Any], arg: Any) -> Any:
+    if arg[0] not in (list, tuple, slice):
+        return leaf(arg)
+    items = [_thaw(leaf, each) for each in arg[1:]]
+    return slice(*items) if arg[0] is slice else arg[0](items)
 
 
 @functools.lru_cache(maxsize=4096)
