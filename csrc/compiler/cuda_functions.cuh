@@ -40,6 +40,19 @@ EF_METHOD Real ef_sigmoid(Real x) {
   return 1 / (1 + ef_exp(-x));
 }
 
+template <class Real>
+EF_METHOD Real ef_rough_tanh(Real x) {
+  return ef_tanh(x);
+}
+
+#if __CUDA_ARCH__ >= 750
+// One instruction, and within a quarter of the rounding of a bf16 result.
+EF_METHOD float ef_rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
 #ifdef __CUDA_ARCH__
 // Four instructions in the place of twenty, and within 2e-7.
 EF_METHOD float ef_sigmoid(float x) {

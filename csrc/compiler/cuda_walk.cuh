@@ -42,17 +42,16 @@ struct Group {
   }
 };
 
-// A group's share of the work: every `step`th index from `begin` up to `end`.
+// A group's share of the work: every `step`th index from its `number` up to `end`.
 struct Task {
-  uint32_t number, begin, end, step;
+  uint32_t number, end, step;
 
   // The plan lists long items first, so a stride over all of it gives each task the same mix.
   template <class Kernel>
-  EF_METHOD static Task of(int64_t count, const int32_t* spans = nullptr) {
+  EF_METHOD static Task of(int64_t count) {
     constexpr uint32_t kGroups = Kernel::kThreads / Kernel::kLanes;
-    const uint32_t group = threadIdx.x / Kernel::kLanes, number = blockIdx.x * kGroups + group;
-    if (spans) return {number, spans[blockIdx.x] + group, uint32_t(spans[blockIdx.x + 1]), kGroups};
-    return {number, number, uint32_t(count), gridDim.x * kGroups};
+    const uint32_t number = blockIdx.x * kGroups + threadIdx.x / Kernel::kLanes;
+    return {number, uint32_t(count), gridDim.x * kGroups};
   }
 };
 
@@ -89,12 +88,12 @@ struct Batch {
 template <class Kernel>
 EF_METHOD void visit_items(Kernel& kernel, const Task& task) {
   const auto item_at = [&](uint32_t index) {
-    return index < task.end ? kernel.call.walk.ordered_items[index] : Item::unused();
+    return index < task.end ? kernel.call.walk.items[index] : Item::unused();
   };
-  Item item = item_at(task.begin);
+  Item item = item_at(task.number);
   Batch<Kernel> batch;
   batch.read(kernel, item.begin, item.end);
-  for (uint32_t index = task.begin + task.step; item.row != kNone; index += task.step) {
+  for (uint32_t index = task.number + task.step; item.row != kNone; index += task.step) {
     const Item next = item_at(index);
     kernel.start(item.row);
     if (item.begin == item.end) batch.read(kernel, next.begin, next.end);
@@ -115,9 +114,9 @@ template <class Kernel>
 EF_METHOD void visit_edges(Kernel& kernel, const Task& task) {
   Batch<Kernel> batch;
   const uint32_t step = batch.kSize * task.step;
-  batch.read(kernel, task.begin, task.end, task.step);
+  batch.read(kernel, task.number, task.end, task.step);
 #pragma unroll 1
-  for (uint32_t position = task.begin; position < task.end; position += step) {
+  for (uint32_t position = task.number; position < task.end; position += step) {
     batch.visit(kernel, task.end - position, task.step,
                 [&] { batch.read(kernel, position + step, task.end, task.step); });
   }
@@ -125,10 +124,10 @@ EF_METHOD void visit_edges(Kernel& kernel, const Task& task) {
 
 template <class Kernel>
 EF_METHOD void run_task(Kernel& kernel) {
-  const Task task = Task::of<Kernel>(kernel.call.walk.count, kernel.call.walk.spans);
+  const Task task = Task::of<Kernel>(kernel.call.walk.count);
   kernel.setup(task.number);
   if constexpr (Kernel::kOver == Over::kRows) {
-    for (uint32_t row = task.begin; row < task.end; row += task.step) kernel.finish(row);
+    for (uint32_t row = task.number; row < task.end; row += task.step) kernel.finish(row);
   } else if constexpr (Kernel::kOver == Over::kEdges) {
     visit_edges(kernel, task);
   } else {
@@ -144,7 +143,7 @@ EF_METHOD void merge_hubs(Kernel& kernel) {
     const auto& walk = kernel.call.walk;
     const Task task = Task::of<Kernel>(walk.num_slots);
     kernel.setup(walk.num_tasks + task.number);
-    for (uint32_t index = task.begin; index < task.end; index += task.step) {
+    for (uint32_t index = task.number; index < task.end; index += task.step) {
       const Item item = walk.items[index];
       if (item.slot == kNone) break;
       const Slots slots = walk.slots_to_merge(item);

@@ -24,8 +24,6 @@ struct Walk {
   const int32_t* offsets;
   const int32_t* edges;
   int64_t chunk;
-  const Item* ordered_items;  // the same, in the order in which a GPU takes them
-  const int32_t* spans;       // if not null, where each block's share of those starts
   Real* partials;             // the state of each chunk of a hub
   Real* totals;               // each task's sums over rows, to be added in a fixed order
 

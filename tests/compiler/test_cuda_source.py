@@ -24,9 +24,9 @@ def sources(monkeypatch):
     found = []
 
     class Listing(EmulatedLauncher):
-        def load(self):
-            found.append(self.source)
-            return super().load()
+        def load(self, source):
+            found.append(source)
+            return super().load(source)
 
     monkeypatch.setitem(launch.LAUNCHERS, "cpu", Listing)
     recording._build.cache_clear()
@@ -69,7 +69,7 @@ SHAPES = [
 def test_attention_on_the_emulator(heads, channels, dtype, sources):
     check_attention(heads, channels, dtype, "cpu")
     if (heads, channels) == (4, 32):  # the usual shape needs only shuffles
-        assert all("kSharedSize = 1;" in source for source in sources)
+        assert all("kSharedSize = 1;" in each for each in sources if "struct Kernel" in each)
     try:
         nvrtc.version()
     except BuildError as error:
@@ -101,6 +101,28 @@ def test_slices_on_the_emulator(sources):
     assert sources
 
 
+def gated(x, y, scale, edge_index):
+    src, dst = edge_index
+    gate = (x[src] * scale + y[dst]).sigmoid() * (y[src] - x[dst]).tanh()
+    return scatter(gate, dst, dim_size=len(x), reduce="mean")
+
+
+def check_strips(device):
+    """No feature meets another, and the last strip is not full."""
+    inputs = [torch.randn(shape, device=device) for shape in ((9, 200), (9, 200), (200,))]
+    edge_index, results = (torch.rand(2, 150, device=device) ** 3 * 8).long(), []
+    for function, kind in [(ef.accelerate(gated), torch.float32), (gated, torch.float64)]:
+        leaves = [each.to(kind).detach().requires_grad_() for each in inputs]
+        out = function(*leaves, edge_index)
+        results.append([each.double() for each in (out, *torch.autograd.grad(out.sum(), leaves))])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_strips_on_the_emulator(sources):
+    check_strips("cpu")
+    assert any("blockIdx.y" in source for source in sources)
+
+
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_random_programs_on_the_emulator(seed, sources):
     check(seed)
@@ -118,6 +140,12 @@ def test_attention_on_a_gpu(heads, channels, dtype):
 @pytest.mark.sanitizer
 def test_slices_on_a_gpu():
     check_rotation("cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+def test_strips_on_a_gpu():
+    check_strips("cuda")
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-// Enough of CUDA to run a generated kernel on the CPU. A warp's lanes are fibres, and each runs
+// Enough of CUDA to run a generated kernel on the CPU. A block's threads are fibres, and each runs
 // alone until it meets a shuffle or a barrier. So a missing barrier gives a wrong result.
 #pragma once
 
@@ -18,14 +18,14 @@
 
 namespace emulation {
 
-struct Lane {
+struct Thread {
   ucontext_t context;
   char stack[1 << 19];
   bool is_done;
-  unsigned barriers;
+  unsigned warp_barriers, block_barriers;
   double offer;
 };
-static Lane lanes[32];
+static Thread threads[1024];
 static ucontext_t scheduler;
 static std::function<void()> body;
 
@@ -33,55 +33,73 @@ static std::function<void()> body;
 
 static struct {
   unsigned x, y;
-} threadIdx, blockIdx, gridDim;
+} threadIdx, blockIdx, blockDim, gridDim;
 
-inline void __syncwarp(uint32_t mask) {
+namespace emulation {
+
+static void wait_for(const Thread& other, unsigned Thread::* barriers) {
+  Thread& own = threads[threadIdx.x];
+  while (other.*barriers < own.*barriers) {
+    if (other.is_done) std::abort();  // it would hang
+    swapcontext(&own.context, &scheduler);
+  }
+}
+
+}  // namespace emulation
+
+static void __syncwarp(uint32_t mask) {
   using namespace emulation;
-  Lane& own = lanes[threadIdx.x % 32];
   if (!(mask >> threadIdx.x % 32 & 1)) std::abort();
-  ++own.barriers;
-  for (int other = 0; other < 32; ++other) {
-    while (mask >> other & 1 && lanes[other].barriers < own.barriers) {
-      if (lanes[other].is_done) std::abort();  // it would hang
-      swapcontext(&own.context, &scheduler);
-    }
+  ++threads[threadIdx.x].warp_barriers;
+  for (int lane = 0; lane < 32; ++lane) {
+    if (mask >> lane & 1) wait_for(threads[threadIdx.x / 32 * 32 + lane], &Thread::warp_barriers);
+  }
+}
+
+static void __syncthreads() {
+  using namespace emulation;
+  ++threads[threadIdx.x].block_barriers;
+  for (int other = blockDim.x; other--;) {
+    if (threads[other].block_barriers < threads[threadIdx.x].block_barriers)
+      wait_for(threads[other], &Thread::block_barriers);
   }
 }
 
 template <class Real>
-Real __shfl_xor_sync(uint32_t mask, Real value, int distance) {
-  const int other = threadIdx.x % 32 ^ distance;
-  if (!(mask >> other & 1)) std::abort();
-  emulation::lanes[threadIdx.x % 32].offer = value;
+static Real __shfl_xor_sync(uint32_t mask, Real value, int distance) {
+  const int other = threadIdx.x ^ distance;
+  if (!(mask >> other % 32 & 1)) std::abort();
+  emulation::threads[threadIdx.x].offer = value;
   __syncwarp(mask);
-  value = emulation::lanes[other].offer;
+  value = emulation::threads[other].offer;
   __syncwarp(mask);
   return value;
 }
 
-inline void emulate(int blocks, int strips, int threads, std::function<void()> kernel) {
+// Every kernel takes one struct.
+template <class Arguments>
+static void emulate(void (*kernel)(Arguments), unsigned blocks, unsigned strips, unsigned count,
+                    const void* call) {
   using namespace emulation;
-  body = kernel;
-  gridDim = {unsigned(blocks), unsigned(strips)};
-  for (int block = 0; block < blocks * strips; ++block) {
-    blockIdx = {unsigned(block % blocks), unsigned(block / blocks)};
-    for (int warp = 0; warp < threads / 32; ++warp) {
-      for (Lane& lane : lanes) {
-        getcontext(&lane.context);
-        lane.context.uc_stack = {lane.stack, 0, sizeof(lane.stack)};
-        lane.context.uc_link = &scheduler;
-        lane.is_done = false;
-        lane.barriers = 0;
-        makecontext(&lane.context, [] { body(), lanes[threadIdx.x % 32].is_done = true; }, 0);
-      }
-      for (bool is_running = true; is_running;) {
-        is_running = false;
-        for (int lane = 0; lane < 32; ++lane) {
-          if (lanes[lane].is_done) continue;
-          threadIdx.x = warp * 32 + lane;
-          swapcontext(&scheduler, &lanes[lane].context);
-          is_running = true;
-        }
+  body = [=] { kernel(*static_cast<const Arguments*>(call)); };
+  gridDim = {blocks, strips}, blockDim = {count, 1};
+  for (unsigned block = 0; block < blocks * strips; ++block) {
+    blockIdx = {block % blocks, block / blocks};
+    for (Thread* thread = threads; thread < threads + count; ++thread) {
+      getcontext(&thread->context);
+      thread->context.uc_stack = {thread->stack, 0, sizeof(thread->stack)};
+      thread->context.uc_link = &scheduler;
+      thread->is_done = false;
+      thread->warp_barriers = thread->block_barriers = 0;
+      makecontext(&thread->context, [] { body(), threads[threadIdx.x].is_done = true; }, 0);
+    }
+    for (bool is_running = true; is_running;) {
+      is_running = false;
+      for (unsigned thread = 0; thread < count; ++thread) {
+        if (threads[thread].is_done) continue;
+        threadIdx.x = thread;
+        swapcontext(&scheduler, &threads[thread].context);
+        is_running = true;
       }
     }
   }

@@ -42,6 +42,34 @@ def lower(roots: Sequence[Node]) -> list[Node]:
     return ir.rewrite(ir.rewrite(roots, _expand), _hoist)
 
 
+def reuse_sums(roots: Sequence[Node], known: Sequence[Node]) -> list[Node]:
+    """`sum(a_i * y + b_i)` is `a * sum(y) + b * degree`, which needs no pass if `sum(y)` is at hand.
+
+    `known` are lowered nodes whose sums are. So are the sums that `roots` need in any case.
+    """
+    sums = {node for node in ir.ordered([*known, *roots]) if node.op == "segment_sum"}
+
+    def total(x: Node, ids: int, is_whole: bool = False) -> Node | None:
+        if x.op == "gather" and x.attr == ids:
+            return x.args[0] * ir.degree(ids, x.size)
+        if not is_whole and (found := ir.segment_sum(x, ids)) in sums:
+            return found
+        if x.op in ("add", "sub", "neg"):
+            terms = [term for arg in x.args if (term := total(arg, ids))]
+            return ir.apply(x.op, *terms) if len(terms) == len(x.args) else None
+        for factor, rest in (x.args, x.args[::-1]) if x.op == "mul" else ():
+            if factor.op == "gather" and factor.attr == ids and (term := total(rest, ids)):
+                return factor.args[0] * term
+        return None
+
+    successors = {
+        node: where(ir.has_edges(node.attr, node.size), found, 0)
+        for node in sums.difference(ir.ordered(known))
+        if (found := total(node.args[0], node.attr, is_whole=True))
+    }
+    return ir.substitute(roots, successors)
+
+
 def _product_on_nodes(node: Node, dense_ids: Collection[int], is_trained: bool) -> Node | None:
     """`cat[x_i, x_j, e] @ W` is `(x @ W1)_i + (x @ W2)_j + e @ W3`."""
     x, matrix = node.args

@@ -68,6 +68,7 @@ FUNCTIONS = {
     "log1p": _costly("log1p", lambda g, y, x: g / (x + 1)),
     "sigmoid": _costly("sigmoid", lambda g, y, x: g * ((1 - y) * y)),
     "tanh": _costly("tanh", lambda g, y, x: g * (1 - y * y)),
+    "rough_tanh": Function(torch.tanh, "ef_rough_tanh({0})", lambda g, y, x: [g * (1 - y * y)]),
     "erf": _costly("erf", lambda g, y, x: g * (apply("exp", -(x * x)) * (2 / math.sqrt(math.pi)))),
     "sin": _costly("sin", lambda g, y, x: g * apply("cos", x)),
     "cos": _costly("cos", lambda g, y, x: -(g * apply("sin", x))),

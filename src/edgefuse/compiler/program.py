@@ -99,7 +99,10 @@ class Program:
     @functools.cached_property
     def _lowered_gradients(self) -> list[Node]:
         given = tuple(dtype.is_floating_point for _, dtype in self.outputs)
-        return algebra.lower(list(self._gradients(given).values()))
+        return self._lower(self._gradients(given))
+
+    def _lower(self, gradients: dict[int, Node]) -> list[Node]:
+        return algebra.reuse_sums(algebra.lower(list(gradients.values())), self._lowered)
 
     @functools.cached_property
     def saved(self) -> list[Node]:
@@ -133,7 +136,7 @@ class Program:
                 for k, node in enumerate(self.saved)
             }
             found = self._gradients(given)
-            nodes = ir.substitute(algebra.lower(list(found.values())), saved)
+            nodes = ir.substitute(self._lower(found), saved)
             results = [
                 Buffer(n, self.inputs[k].attr[1], k) for k, n in zip(found, nodes, strict=True)
             ]

@@ -16,15 +16,15 @@ from edgefuse.compiler.codegen.loops import Loop
 from edgefuse.compiler.ir import Node
 
 _THREADS = 128
-_BLOCKS = 1
 SHARED_BYTES = 48 * 2**10
-_BYTES_IN_FLIGHT = 128
-"""Of the rows that a lane has gathered and not yet used."""
+_BYTES_IN_FLIGHT = 64
+"""Of the rows that a lane has gathered and not yet used. More would cost warps on an SM."""
 _LONGEST_BATCH = 4
 _STRIP_BYTES = 1024
 """What an edge may gather for one strip."""
 _FEWEST_LANES_OF_A_STRIP = 8
-_HALF_VECTOR = 8
+_WORKING_REGISTERS = 32
+"""Beside those for the state and the gathered rows."""
 
 
 class CudaEmitter(Emitter):
@@ -32,9 +32,7 @@ class CudaEmitter(Emitter):
         super().__init__(kernel)
         self._width = max(step.size for step in self.steps["edge"] or self.steps["finish"])
         gathered = sum(node.size * self._dtype(node).itemsize for node in self.gathered)
-        is_half = gathered < 3 * sum(node.size for node in self.gathered)
-        self._vector = _HALF_VECTOR if is_half and self._width >= 32 else 4
-        self.lanes, self.strips = lanes_for(self._width, self._vector), 1
+        self.lanes, self.strips = lanes_for(self._width), 1
         if self._is_separable():
             vector = self.vector_of(self._width)
             while (
@@ -58,12 +56,13 @@ class CudaEmitter(Emitter):
     def source(self) -> str:
         indices = [f"const uint32_t {name} = ids.{name};" for name in self.indices()]
         methods = self.methods("const Ids& ids, const Gathered& gathered", indices)
-        batch = min(_BYTES_IN_FLIGHT // max(self._lane_bytes(self._ahead), 1), _LONGEST_BATCH)
+        edge_bytes = self._lane_bytes(self._ahead)
+        batch = max(min(_BYTES_IN_FLIGHT // max(edge_bytes, 1), _LONGEST_BATCH), 1)
         body = [
             *self.traits(),
-            f"static constexpr int kLanes = {self.lanes}, kThreads = {self.threads}, kBlocks = {_BLOCKS};",
+            f"static constexpr int kLanes = {self.lanes}, kThreads = {self.threads};",
             f"static constexpr int kSharedSize = {self.shared_size};",
-            f"static constexpr int kBatch = {max(batch, 1)};",
+            f"static constexpr int kBatch = {batch}, kBlocks = {self._blocks(batch * edge_bytes)};",
             *("const Arguments& call;", "const Group<kLanes> group;", "Real* const shared;"),
             *(f"Real state{node.attr}[{self._layout(node).slots}];" for node in self.kernel.states),
             *self._reading_ahead(indices),
@@ -82,7 +81,7 @@ class CudaEmitter(Emitter):
 
     def vector_of(self, size: int) -> int:
         """How many features of an operand of this size a lane reads or writes at once."""
-        return layout_of(size, self.lanes, self._vector).vector
+        return layout_of(size, self.lanes).vector
 
     def _is_separable(self) -> bool:
         """Whether no feature meets another, so that each strip of them is work of its own.
@@ -97,6 +96,13 @@ class CudaEmitter(Emitter):
             for step in steps
         )
 
+    def _blocks(self, bytes_in_flight: int) -> int:
+        """How many must fit on an SM. Left to itself, the compiler takes too many registers."""
+        kept = [*self.kernel.states, *(node for node, _ in self.kernel.parts["finish"])]
+        state = sum(self._layout(node).slots for node in kept) * self.kernel.real.itemsize
+        registers = (state + bytes_in_flight) // 4 + _WORKING_REGISTERS
+        return max(min(2**16 // (_THREADS * registers), 8), 1)
+
     def _dtype(self, memory: Node) -> torch.dtype:
         return self.kernel.operands[memory.attr.operand].dtype
 
@@ -106,7 +112,7 @@ class CudaEmitter(Emitter):
     def _read_ahead(self, node: Node) -> str | None:
         """The vectors of a row that the walk gathers before the edge's turn, if there is room."""
         if node in self.gathered and node not in self._ahead and self._layout(node).is_unrolled:
-            if self._lane_bytes([*self._ahead, node]) <= 2 * _BYTES_IN_FLIGHT:
+            if self._lane_bytes([*self._ahead, node]) <= 4 * _BYTES_IN_FLIGHT:
                 self._ahead[node] = f"row{len(self._ahead)}"
         return self._ahead.get(node) and f"gathered.{self._ahead[node]}"
 
@@ -144,8 +150,6 @@ class CudaEmitter(Emitter):
             return f"{self._name(node)}[own]"
         if node in self._shared:
             return f"{self._shared[node]}[f]"
-        if isinstance(node.attr.operand, str):
-            return f"{self.address(node.attr)}[f]"
         return f"widened(loaded{self._loop.nodes.index(node)}, step)"
 
     def taken(self, node: Node) -> str:
@@ -164,7 +168,7 @@ class CudaEmitter(Emitter):
         return f"widen({self.address(source.attr)}[{position}])"
 
     def _layout(self, node: Node | Loop) -> Layout:
-        layout = layout_of(node.size, self.lanes, self._vector)
+        layout = layout_of(node.size, self.lanes)
         return layout._replace(rounds=1) if self.strips > 1 else layout
 
     def _name(self, node: Node) -> str:
@@ -203,7 +207,7 @@ class CudaEmitter(Emitter):
     def _for_each_vector(self, node: Node | Loop, body: list[str]) -> list[str]:
         layout = self._layout(node)
         is_in_strips = self.strips > 1 and node.size > 1
-        start = f"blockIdx.y % {self.strips} * {self.lanes * layout.vector}" if is_in_strips else 0
+        start = f"blockIdx.y * {self.lanes * layout.vector}" if is_in_strips else 0
         shape = f"{start}, {layout.size}, {layout.vector}, {layout.copies}, {layout.rounds}"
         unroll = f"#pragma unroll {layout.rounds if layout.is_unrolled else 1}"
         return [unroll, f"EF_FOR_EACH_VECTOR({shape}) {{", *indent(body), "}"]
@@ -225,11 +229,7 @@ class CudaEmitter(Emitter):
         for place, node in enumerate(loop.nodes):
             if node.op == "take" and not self._own_slots(node) and node not in self.arrays:
                 lines += self._publish(node.args[0])
-            if (
-                node.op == "memory"
-                and node not in self.arrays
-                and not isinstance(node.attr.operand, str)
-            ):
+            if node.op == "memory" and node not in self.arrays:
                 ahead, address = self._read_ahead(node), self.address(node.attr)
                 loaded = f"{ahead}[round]" if ahead else f"load<{vector}>({address} + first)"
                 before.append(f"const auto loaded{place} = {loaded};")
@@ -241,8 +241,6 @@ class CudaEmitter(Emitter):
             text = self.stored(target, names[value])
             if target.op == "state":
                 body.append(f"state{target.attr}[own] = {_contracted(target, value, names)};")
-            elif isinstance(target.attr.operand, str):
-                body.append(self._if_first_copy(loop, f"{self.address(target.attr)}[f] = {text};"))
             else:
                 address = f"{self.address(target.attr)} + first"
                 before.append(f"auto result{place} = vector_for<{vector}>({address});")

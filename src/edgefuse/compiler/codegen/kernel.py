@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from edgefuse.compiler import ir
-from edgefuse.compiler.codegen.lanes import VECTORS
+from edgefuse.compiler.codegen.lanes import VECTOR
 from edgefuse.compiler.codegen.schedule import Buffer, Online, Pass
 from edgefuse.compiler.indexing import Index
 from edgefuse.compiler.ir import Kind, Node, where
@@ -49,6 +49,8 @@ class Kernel:
         self.parts: dict[str, list[Assignment]] = {name: [] for name in names}
         self._local: dict[tuple[Node, At], Node] = {}
         self.state_size = self._add_reductions()
+        self.totals_at: dict[Node, int] = {}
+        """Where each starts in a task's row of `totals`."""
         self.totals_size = self._add_totals()
         for buffer in work.stores:
             at, part = ("edge", "edge") if buffer.node.kind is Kind.EDGE else ("row", "finish")
@@ -96,7 +98,7 @@ class Kernel:
         partials, size = {}, 0
         for node, state in states.items():
             partials[node] = _leaf("memory", Memory("partials", "slot", size), node.size, "slot")
-            size += node.size
+            size += _in_whole_vectors(node.size)
             start = -math.inf if node.op == "segment_max" else 0
             self.parts["start"].append((state, ir.const(start, node.size)))
             self.parts["save"].append((partials[node], state))
@@ -139,7 +141,8 @@ class Kernel:
             at, part = ("edge", "edge") if node.args[0].kind is Kind.EDGE else ("row", "finish")
             state = self._new_state(node.size)
             target = _leaf("memory", Memory("totals", "task", size), node.size, "task")
-            size += node.size
+            self.totals_at[node] = size
+            size += _in_whole_vectors(node.size)
             zeros = ir.const(0, node.size)
             self.parts["setup"] += [(state, zeros), (target, zeros)]
             self.parts[part].append((state, state + self._value(node.args[0], at)))
@@ -161,6 +164,10 @@ class Kernel:
         self.parts[part] = list(zip(targets, ir.substitute(values, kept), strict=True))
 
 
+def _in_whole_vectors(size: int) -> int:
+    return -(-size // VECTOR) * VECTOR
+
+
 def _leaf(op: str, attr: object, size: int, at: At) -> Node:
     kind = Kind.SHARED if at == "shared" else Kind.TABLE if at == "row" else Kind.EDGE
     return ir.make(op, (), attr, size, (kind, None))
@@ -169,7 +176,7 @@ def _leaf(op: str, attr: object, size: int, at: At) -> Node:
 def _slice(memory: Node, index: Index) -> Node | None:
     """Consecutive features are memory of their own, if vectors of them stay aligned."""
     first, size = int(index.array[0]), len(index)
-    is_aligned = all(size % each or not (first % each or memory.size % each) for each in VECTORS)
+    is_aligned = size % VECTOR or not (first % VECTOR or memory.size % VECTOR)
     if not is_aligned or memory.attr.offset or index != Index(range(first, first + size)):
         return None
     return _leaf("memory", memory.attr._replace(offset=first), size, memory.attr.at)

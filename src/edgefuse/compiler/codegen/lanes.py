@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 WARP = 32
-VECTORS = (8, 4)
-"""How many consecutive features a lane may take at once: 16 bytes of halves, or of floats."""
+VECTOR = 4
 _MOST_UNROLLED = 16
 
 
@@ -40,16 +39,15 @@ class Layout(NamedTuple):
         ) // self.copies * self.vector + slot % self.vector
 
 
-def lanes_for(widest: int, longest_vector: int) -> int:
+def lanes_for(widest: int) -> int:
     """So that short rows share a warp."""
-    vector = next((n for n in VECTORS if n <= longest_vector and widest % n == 0), 1)
-    return min(_power_of_two_from(widest // vector), WARP)
+    return min(_power_of_two_from(widest // VECTOR if widest % VECTOR == 0 else widest), WARP)
 
 
 @functools.cache
-def layout_of(size: int, lanes: int, longest_vector: int) -> Layout:
-    fitting = (n for n in VECTORS if n <= longest_vector and size % n == 0 and size > lanes * n // 4)
-    vector, copies = next(fitting, 1), max(lanes // _power_of_two_from(size), 1)
+def layout_of(size: int, lanes: int) -> Layout:
+    vector = VECTOR if size % VECTOR == 0 and size > lanes else 1
+    copies = max(lanes // _power_of_two_from(size), 1)
     return Layout(size, lanes, vector, copies, -(-size * copies // (lanes * vector)))
 
 

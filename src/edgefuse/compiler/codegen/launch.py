@@ -20,11 +20,14 @@ from edgefuse.compiler.codegen.schedule import Buffer, Pass
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Kind
 from edgefuse.graph import Graph
-from edgefuse.graph.rows import into_spans
 from edgefuse.native import BuildError, Unit, build_failure, find_toolchain, generated, nvrtc
 
-_WALK_WORDS = 13
-_ROUNDS, _ROUNDS_WITH_TOTALS, _BUSY_THREADS, _MOST_TOTALS, _SPANS = 4, 8, 2**18, 2**15, 2
+_WALK_WORDS = 11
+_ROUNDS, _ROUNDS_WITH_TOTALS = 2, 4
+"""Items for a task on a GPU. More hide the wait for ids, and fewer keep the graph's locality."""
+_BUSY_THREADS = 2**18
+_MOST_TOTALS = 2**14
+"""Tasks, since each writes a row."""
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
@@ -60,8 +63,6 @@ class Tasks(NamedTuple):
 
     count: int
     for_hubs: int
-    items: int = 0
-    spans: int = 0
 
 
 class Launcher(abc.ABC):
@@ -82,14 +83,14 @@ class Launcher(abc.ABC):
         self._pack = struct.Struct(f"{words}q{len(self.emitter.scalars)}d").pack
 
     def build(self) -> None:
-        self.entry = self.load()
+        self.entry = self.load(self.source)
 
     @abc.abstractmethod
-    def load(self) -> Callable[..., Any]: ...
+    def load(self, source: str) -> Callable[..., Any]: ...
 
     @abc.abstractmethod
-    def tasks(self, count: int, num_slots: int, graph: Graph | None) -> Tasks:
-        """For `count` edges, rows, or items of `graph`."""
+    def tasks(self, count: int, num_slots: int) -> Tasks:
+        """For `count` edges, rows, or items."""
 
     @abc.abstractmethod
     def launch(self, arguments: bytes, tasks: Tasks) -> None: ...
@@ -102,17 +103,15 @@ class Launcher(abc.ABC):
         """Adds its results to `memory`."""
         work, kernel, emitter, graphs = self.work, self.kernel, self.emitter, arguments.graphs
         if work.ids is None:
-            count, num_slots, graph = arguments.shape(work.like)[0], 0, None
-            plan_words = (0, 0, 0, 0)
+            count, num_slots, plan_words = arguments.shape(work.like)[0], 0, (0, 0, 0, 0)
         else:
-            graph = graphs[work.ids]
-            plan = graph._rows().plan
+            plan = graphs[work.ids]._rows().plan
             count, chunk = plan.num_items, plan.chunk
             plan_words = (plan.items or 0, plan.offsets, plan.edges or 0, chunk)
             num_slots = min(2 * plan.num_edges // chunk, count)
-        tasks = self.tasks(count, num_slots, graph)
-        words = [count, tasks.count, num_slots, tasks.for_hubs, graphs[0].num_edges, *plan_words]
-        words += (tasks.items or plan_words[0], tasks.spans, 0, 0)
+        tasks = self.tasks(count, num_slots)
+        words = [count, tasks.count, num_slots, tasks.for_hubs, graphs[0].num_edges]
+        words += (*plan_words, 0, 0)
         held: list[Tensor] = []  # until the launch
         if num_slots:
             held.append(self._new(num_slots * kernel.state_size))
@@ -134,12 +133,11 @@ class Launcher(abc.ABC):
                 held.append(tensor := tensor.clone(memory_format=torch.contiguous_format))
             words += (tensor.data_ptr(), tensor.stride(0))
         self.launch(self._pack(*words, *[arguments.scalars[k] for k in emitter.scalars]), tasks)
+        for node, first in kernel.totals_at.items():
+            memory[Buffer(node, kernel.real)] = self.add_rows(totals, first, node.size)
 
-        first = 0
-        for node in work.totals:
-            own = totals if len(work.totals) == 1 else totals[:, first : first + node.size]
-            memory[Buffer(node, kernel.real)] = own.sum(0)
-            first += node.size
+    def add_rows(self, totals: Tensor, first: int, size: int) -> Tensor:
+        return totals[:, first : first + size].sum(0)
 
     def _new(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.kernel.real, device=self.device)
@@ -172,10 +170,10 @@ def _is_readable(tensor: Tensor, vector: int) -> bool:
 class CpuLauncher(Launcher):
     emitter_class = CpuEmitter
 
-    def load(self) -> Callable[..., Any]:
-        return generated.load_cpu(self.source)
+    def load(self, source: str) -> Callable[..., Any]:
+        return generated.load_cpu(source)
 
-    def tasks(self, count: int, num_slots: int, graph: Graph | None) -> Tasks:
+    def tasks(self, count: int, num_slots: int) -> Tasks:
         size = 256 if self.work.like.kind is Kind.EDGE else 64
         return Tasks(-(-count // size), -(-num_slots // size))
 
@@ -192,29 +190,29 @@ class CudaLauncher(Launcher):
         if self._groups * self.emitter.shared_size * self.kernel.real.itemsize > SHARED_BYTES:
             raise BuildError("its rows are too wide for a GPU's shared memory")
         super().build()
+        if self.work.totals:
+            self._add_rows = self.load('#include "compiler/cuda_total.cuh"\n')
 
-    def load(self) -> Callable[..., Any]:
-        return nvrtc.load(self.source, self.device)
+    def load(self, source: str) -> Callable[..., Any]:
+        return nvrtc.load(source, self.device)
 
     def vector_of(self, size: int) -> int:
         return self.emitter.vector_of(size)
 
-    def tasks(self, count: int, num_slots: int, graph: Graph | None) -> Tasks:
+    def tasks(self, count: int, num_slots: int) -> Tasks:
         groups, is_over_edges = self._groups, self.work.like.kind is Kind.EDGE
-        # Long tasks hide the wait for their first ids, and write fewer rows of totals.
-        longest = (4 if is_over_edges else 1) * (_ROUNDS_WITH_TOTALS if self.work.totals else _ROUNDS)
+        longest = (_ROUNDS_WITH_TOTALS if self.work.totals else _ROUNDS) << 3 * is_over_edges
         rounds = min(count * self.emitter.lanes * self.emitter.strips // _BUSY_THREADS + 1, longest)
-        blocks, for_hubs = -(-count // (groups * rounds)), -(-num_slots // (groups * 4)) * groups
+        wanted = [-(-count // rounds), -(-num_slots // 4)]
         if self.work.totals:
-            blocks = min(blocks, _MOST_TOTALS // groups)
-        locality = graph._locality() if graph and _SPANS else None
-        if locality is None or locality.ranks is None:
-            return Tasks(blocks * groups, for_hubs)
-        blocks = 1 << (blocks - 1).bit_length() if _SPANS == 1 else max(round(blocks / 132), 1) * 132
-        items, spans = graph.derived(
-            (into_spans, blocks), lambda: into_spans(graph._rows(), locality.ranks, blocks)
-        )
-        return Tasks(blocks * groups, for_hubs, items.data_ptr(), spans.data_ptr())
+            wanted = [min(each, _MOST_TOTALS) for each in wanted]
+        return Tasks(*[-(-each // groups) * groups for each in wanted])
+
+    def add_rows(self, totals: Tensor, first: int, size: int) -> Tensor:
+        result, itemsize = self._new(size), totals.itemsize
+        words = (totals.data_ptr() + first * itemsize, *totals.shape, size, result.data_ptr())
+        self._add_rows(f"edgefuse_total{itemsize}", (-(-size // 8), 1), 1024, struct.pack("5q", *words))
+        return result
 
     def launch(self, arguments: bytes, tasks: Tasks) -> None:
         for name, count in (("edgefuse_pass", tasks.count), ("edgefuse_merge", tasks.for_hubs)):

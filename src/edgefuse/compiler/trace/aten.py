@@ -143,6 +143,8 @@ class Restater(TorchDispatchMode):
             rule = formulas.LOGIC.get(name) or formulas.ARITHMETIC[name]
             if name == "div" and out.is_cuda and not (kwargs or isinstance(args[1], Tensor)):
                 rule = formulas.times_reciprocal
+            if name == "tanh" and out.is_cuda and out.dtype == torch.bfloat16:
+                rule = formulas.ARITHMETIC["rough_tanh"]
             return [self._elementwise(rule, args, kwargs, out)]
         method = getattr(self, f"aten_{name.lstrip('_')}", None)
         if method is None or not (out.is_floating_point() or name == "_to_copy"):

@@ -179,10 +179,7 @@ class Steps:
         lowered = lower(func, signature.args, signature.kwargs, device, *_casting(device))
         if isinstance(lowered, str):
             raise UnsupportedError(lowered)
-        # On the nodes nothing is gained by putting off a product, or a concatenation that Inductor
-        # can fuse with what follows it.
-        is_for_inductor = self.pending.is_traced and name_of(func) in ("cat", "stack")
-        if rows.kind is TABLE and (lowered.has_product or is_for_inductor):
+        if rows.kind is TABLE and (lowered.has_product or self._is_for_inductor(func, signature)):
             return None
 
         operands = [self._operand(*each, rows, device) for each in signature.tensors]
@@ -211,6 +208,13 @@ class Steps:
                 step.as_written = signature.view(func, place, base.axis)
             handles.append(handle)
         return lowered.container(handles) if lowered.container else handles[0]
+
+    def _is_for_inductor(self, func: Any, signature: Signature) -> bool:
+        """A concatenation, a bias or a norm on the nodes, which it fuses with what follows."""
+        return self.pending.is_traced and (
+            name_of(func) in ("cat", "stack")
+            or any(each.requires_grad and not pending_value(each) for each, _ in signature.tensors)
+        )
 
     def _step(
         self,
