@@ -12,12 +12,12 @@
     if (const int first = start + (round * kLanes + group.lane) / copies * vector; first < size)
 #define EF_FOR_EACH_STEP(vector) _Pragma("unroll") for (int step = 0; step < vector; ++step)
 
-#define EF_ENTRY_POINT(name, Kernel, Arguments, Real, walk)                       \
-  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocks)                  \
-      name(const __grid_constant__ Arguments call) {                              \
+#define EF_ENTRY_POINT(name, Kernel, Arguments, Real, walk)                         \
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocks)   \
+      name(const __grid_constant__ Arguments call) {                                \
     __shared__ Real shared[Kernel::kThreads / Kernel::kLanes][Kernel::kSharedSize]; \
-    Kernel kernel{call, {}, shared[threadIdx.x / Kernel::kLanes]};                \
-    walk(kernel);                                                                 \
+    Kernel kernel{call, {}, shared[threadIdx.x / Kernel::kLanes]};                  \
+    walk(kernel);                                                                   \
   }
 #define EF_ENTRY_POINTS(...)                           \
   EF_ENTRY_POINT(edgefuse_pass, __VA_ARGS__, run_task) \

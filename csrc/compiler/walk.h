@@ -24,8 +24,8 @@ struct Walk {
   const int32_t* offsets;
   const int32_t* edges;
   int64_t chunk;
-  Real* partials;             // the state of each chunk of a hub
-  Real* totals;               // each task's sums over rows, to be added in a fixed order
+  Real* partials;  // the state of each chunk of a hub
+  Real* totals;    // each task's sums over rows, to be added in a fixed order
 
   // The slots of a hub's chunks if this is the first of them, and otherwise none.
   EF_INLINE Slots slots_to_merge(const Item& item) const {

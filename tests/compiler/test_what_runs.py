@@ -10,6 +10,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import scatter
 
 import edgefuse as ef
+from edgefuse.compiler.trace import watch
 
 NODES, EDGES, WIDTH = 30, 500, 32
 pytestmark = pytest.mark.usefixtures("no_kernels")
@@ -121,6 +122,34 @@ def test_spellings_of_a_gather(gather, arguments):
         out = ef.accelerate(layer)(*arguments)
     assert largest.size == 0
     torch.testing.assert_close(out, layer(*arguments))
+
+
+def test_a_small_graph_runs_as_written_unless_fusion_is_asked_for(arguments, monkeypatch):
+    monkeypatch.setattr(watch, "FEWEST_EDGES", {"cpu": EDGES + 1})
+    layer, (x, edge_index) = ef.accelerate(FUSED_WHOLE["gated"]()), arguments
+
+    def is_fused(*given):
+        layer(*given)
+        return ef.nn.fusion_report(layer) == {"": "fused"}
+
+    with pytest.warns(UserWarning, match="a graph this small is faster as written"):
+        assert not is_fused(x, edge_index)
+    assert is_fused(x, edge_index.repeat(1, 2))
+    assert "struct Kernel" in ef.explain(layer, x, edge_index)
+    with ef.use_backend("cpu"):
+        assert is_fused(x, edge_index)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert is_fused(x, edge_index)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+    monkeypatch.setattr(watch, "_MOST_UNFUSED_FEATURES", EDGES * WIDTH * 4)
+    assert not is_fused(x, edge_index)
+    typed = ef.accelerate(pyg.RGATConv(WIDTH, WIDTH, 3))
+    with LargestTensor(EDGES) as largest:
+        typed(x, edge_index, edge_index[0] % 3)
+    assert largest.size < EDGES * WIDTH * WIDTH
 
 
 def test_a_choice_of_columns_is_no_gather():

@@ -43,7 +43,7 @@ def lower(roots: Sequence[Node]) -> list[Node]:
 
 
 def reuse_sums(roots: Sequence[Node], known: Sequence[Node]) -> list[Node]:
-    """`sum(a_i * y + b_i)` is `a * sum(y) + b * degree`, which needs no pass if `sum(y)` is at hand.
+    """`sum(a_i * y + b_i)` is `a * sum(y) + b * degree`: no pass, if `sum(y)` is at hand.
 
     `known` are lowered nodes whose sums are. So are the sums that `roots` need in any case.
     """

@@ -128,6 +128,11 @@ def offering(uses: Uses, capture: Capture) -> Iterator[Uses]:
         del _offers[capture]
 
 
+def is_for_replay() -> bool:
+    """Whether `ef.capture` is warming a step up, or recording it."""
+    return bool(_listeners or _offers)
+
+
 def are_current(uses: list[Use]) -> bool:
     arrays = [array for use in uses for array in use.arrays]
     return not uses or equal_ids(arrays, [copy for use in uses for copy in use.conversion.copies])

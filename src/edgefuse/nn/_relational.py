@@ -83,7 +83,11 @@ def _convolve(layer: Any, x: Any, edge_index: Tensor, types: Tensor, is_fast: bo
         weight = (layer.comp @ weight.flatten(1)).view(num_types, *weight.shape[1:])
 
     has_features = x_src.is_floating_point()
-    rows = x_src.index_select(0, src) if has_features else weight[types, src if is_fast else x_src[src]]
+    rows = (
+        x_src.index_select(0, src)
+        if has_features
+        else weight[types, src if is_fast else x_src[src]]
+    )
     if layer._reduction() == "mean":  # before the product, or an fp16 gradient would underflow
         exact = torch.promote_types(rows.dtype, torch.float32)
         shares = _count_alike(dst, types, num_types).to(exact).reciprocal()

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 from torch_geometric.nn import MessagePassing
 
@@ -25,6 +26,7 @@ __all__ = ["is_watched"]  # see _base.py
 REPORTS: Any = WeakIdKeyDictionary()
 """Of the latest eager call of each module and function."""
 _expected: Any = WeakIdKeyDictionary()
+_widths: Any = WeakIdKeyDictionary()
 
 
 def is_watched(module: Module) -> bool:
@@ -50,10 +52,15 @@ def watch_function(function: Callable[..., Any], optimize: bool) -> Callable[...
 
 
 def call_watched(
-    owner: Any, function: Callable[..., Any], args: Any, kwargs: Any, optimize: bool
+    owner: Any,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    optimize: bool,
+    width: Callable[[], int] | None = None,
 ) -> Any:
     report = REPORTS[owner] = Report()
-    result = watched(function, args, kwargs, report, optimize)
+    result = watched(function, args, kwargs, report, optimize, width)
     if _expected and owner in _expected:
         _check_expectation(owner)
     return result
@@ -90,6 +97,19 @@ def warn_of_no_fusion(why: str) -> None:
     warnings.warn(f"edgefuse.accelerate has fused nothing: {why}", stacklevel=3)
 
 
+def _widest_message(module: Module) -> int:
+    """A guess from its weights: the longest side of a matrix, or one whole matrix of a stack."""
+    if (width := _widths.get(module)) is None:
+        shapes = [
+            each.shape for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)
+        ]
+        sides = [max(shape[0], shape[1:].numel()) for shape in shapes if len(shape) > 1]
+        width = max(sides, default=0)
+        if not any(map(is_lazy, module.parameters())):
+            _widths[module] = width
+    return width
+
+
 def _with_own_code(function: Any) -> FunctionType:
     """Dynamo counts recompilations for each code object."""
     return FunctionType(
@@ -103,7 +123,8 @@ def _watched_class(original: Any, optimize: bool) -> Any:
         if torch.compiler.is_dynamo_compiling():
             watch_compiled_graph()
             return original.forward(self, *args, **kwargs)
-        return call_watched(self, original.forward, (self, *args), kwargs, optimize)
+        width = functools.partial(_widest_message, self)
+        return call_watched(self, original.forward, (self, *args), kwargs, optimize, width)
 
     def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
         return _new, (original, optimize), self.__getstate__()

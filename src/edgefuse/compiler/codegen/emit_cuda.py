@@ -111,9 +111,10 @@ class CudaEmitter(Emitter):
 
     def _read_ahead(self, node: Node) -> str | None:
         """The vectors of a row that the walk gathers before the edge's turn, if there is room."""
-        if node in self.gathered and node not in self._ahead and self._layout(node).is_unrolled:
-            if self._lane_bytes([*self._ahead, node]) <= 4 * _BYTES_IN_FLIGHT:
-                self._ahead[node] = f"row{len(self._ahead)}"
+        is_new = node in self.gathered and node not in self._ahead
+        is_new = is_new and self._layout(node).is_unrolled
+        if is_new and self._lane_bytes([*self._ahead, node]) <= 4 * _BYTES_IN_FLIGHT:
+            self._ahead[node] = f"row{len(self._ahead)}"
         return self._ahead.get(node) and f"gathered.{self._ahead[node]}"
 
     def _reading_ahead(self, indices: list[str]) -> list[str]:

@@ -211,7 +211,9 @@ class CudaLauncher(Launcher):
     def add_rows(self, totals: Tensor, first: int, size: int) -> Tensor:
         result, itemsize = self._new(size), totals.itemsize
         words = (totals.data_ptr() + first * itemsize, *totals.shape, size, result.data_ptr())
-        self._add_rows(f"edgefuse_total{itemsize}", (-(-size // 8), 1), 1024, struct.pack("5q", *words))
+        self._add_rows(
+            f"edgefuse_total{itemsize}", (-(-size // 8), 1), 1024, struct.pack("5q", *words)
+        )
         return result
 
     def launch(self, arguments: bytes, tasks: Tasks) -> None:

@@ -30,6 +30,16 @@ class Deferred(Tensor):
 
     _value: Value
 
+    # PyG asks for these all the time. Here they are answered without the recorder's round trip.
+    def dim(self) -> int:
+        return len(self._value.shape)
+
+    def size(self, dim: Any = None) -> Any:
+        shape = self._value.shape
+        if type(dim) is int and -len(shape) <= dim < len(shape):
+            return shape[dim]
+        return torch.Size(shape) if dim is None else super().size(dim)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in METADATA:

@@ -28,6 +28,9 @@ from edgefuse.compiler.trace.signature import name_of
 from edgefuse.compiler.trace.steps import Steps
 from edgefuse.context import is_transformed
 
+_UNINTERESTING = METADATA | {Tensor.view, Tensor.expand, Tensor.unsqueeze}
+"""On real tensors, these frequent calls neither start a program nor write."""
+
 
 class Recorder(TorchFunctionMode):
     def __init__(self, pending: Pending) -> None:
@@ -38,8 +41,8 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, has_deferred = kwargs or {}, Deferred in types
-        if func in METADATA and not has_deferred:
-            return func(*args, **kwargs)
+        if not has_deferred and not kwargs and func in _UNINTERESTING:
+            return func(*args)
         if torch.compiler.is_dynamo_compiling():  # a compiled function that the layer calls
             if has_deferred:
                 args, kwargs = torch.compiler.disable(computed)((args, kwargs))
@@ -60,7 +63,9 @@ class Recorder(TorchFunctionMode):
                     result = self._record(func, args, kwargs, has_deferred)
             except UnsupportedError as error:
                 result, why = None, str(error)
-            if isinstance(result, calls.Respelled):
+            if type(result) is calls.Respelled:
+                if type(result.args[0]) is Tensor and result.func in _UNINTERESTING:
+                    return result.func(*result.args, **result.kwargs)
                 with self:
                     return result.func(*result.args, **result.kwargs)
             if result is not None:
@@ -81,11 +86,11 @@ class Recorder(TorchFunctionMode):
             if value.owner is not self.pending:
                 return None
         call = calls.parse(func, args, kwargs) if func in calls.PARSERS else None
-        match call:
-            case None if values and effects.is_traceable(func):
+        if call is None:
+            if values and effects.is_traceable(func):
                 return self.steps.row_wise(func, args, kwargs, values)
-            case None if func in calls.WIDTHS:
-                return self.steps.widen(func, args, kwargs)
+            return self.steps.widen(func, args, kwargs) if func in calls.WIDTHS else None
+        match call:
             case calls.Gather():
                 return self.steps.gather(call)
             case calls.Scatter():

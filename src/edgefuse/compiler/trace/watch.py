@@ -13,10 +13,16 @@ from torch.utils._device import DeviceContext
 
 from edgefuse.compiler.codegen.launch import why_no_kernels
 from edgefuse.compiler.trace.deferred import computed, tensors_in
-from edgefuse.compiler.trace.pending import Pending
+from edgefuse.compiler.trace.pending import LISTENERS, Pending
 from edgefuse.compiler.trace.recorder import Recorder
 from edgefuse.compiler.trace.report import Report
 from edgefuse.context import is_tracing, is_transformed, selection
+from edgefuse.graph.cache import is_for_replay
+
+FEWEST_EDGES = {"cuda": 2**17}
+"""Below, an eager step waits for the host, and the recorder would only add to that."""
+_MOST_UNFUSED_FEATURES = 2**26
+"""Of one per-edge tensor, for memory not to matter."""
 
 
 class _Thread(threading.local):
@@ -27,9 +33,20 @@ _thread = _Thread()
 
 
 def watched(
-    function: Callable[..., Any], args: Any, kwargs: Any, report: Report, optimize: bool
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    report: Report,
+    optimize: bool,
+    width: Callable[[], int] | None = None,
 ) -> Any:
-    if why := _why_not_now() or _why_no_kernels(tensors_in(args, kwargs)):
+    """With `width`, a guess at its widest message, a small graph runs as written."""
+    tensors = tensors_in(args, kwargs)
+    why = _why_not_now()
+    if width and not (why or _thread.recorder):
+        why = _why_no_gain(tensors, width)
+        report.is_open = why is None
+    if why := why or _why_no_kernels(tensors):
         report.obstacles[why] = None
         return function(*args, **kwargs)
     outer = _thread.recorder
@@ -75,6 +92,27 @@ def _why_not_now() -> str | None:
     if selection().default not in ("auto", "cpu", "cuda"):
         return f"the backend is {selection().default!r}"
     return None
+
+
+def _why_no_gain(tensors: list[Tensor], width: Callable[[], int]) -> str | None:
+    """It goes by sizes alone, so that a checkpoint's second pass decides the same."""
+    num_edges, longest_ids, widest, fewest = 0, 0, 0, 0
+    for each in tensors:
+        if each.is_nested or not (shape := each.shape):
+            continue
+        if each.dtype not in (torch.int32, torch.int64):
+            widest = max(widest, shape[1:].numel())
+        elif len(shape) == 2 and shape[0] == 2:
+            num_edges, fewest = num_edges + shape[1], FEWEST_EDGES.get(each.device.type, 0)
+        else:  # such as the triplets of a force field
+            longest_ids = max(longest_ids, shape[-1])
+    num_edges = max(num_edges, longest_ids)
+    if num_edges >= fewest or num_edges * max(widest, width()) > _MOST_UNFUSED_FEATURES:
+        return None
+    is_asked_for = selection().default != "auto" or torch.are_deterministic_algorithms_enabled()
+    if is_asked_for or LISTENERS or is_for_replay():
+        return None
+    return "a graph this small is faster as written, except under `ef.capture` or `torch.compile`"
 
 
 def _why_no_kernels(arguments: Any) -> str | None:
