@@ -121,6 +121,11 @@ EF_INLINE float ef_log1p(float x) {
   return ef_log(sum) + (lost != lost ? 0.0f : lost);
 }
 
+template <class Real>
+EF_INLINE Real ef_softplus(Real x) {
+  return ef_maximum(x, Real(0)) + ef_log1p(ef_exp(-ef_abs(x)));
+}
+
 // The Taylor series near 0, and Abramowitz and Stegun's formula 7.1.26 beyond.
 EF_INLINE float ef_erf(float x) {
   const float size = ef_abs(x), square = x * x, t = 1 / multiply_add(0.3275911f, size, 1.0f);

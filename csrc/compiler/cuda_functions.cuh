@@ -41,6 +41,11 @@ EF_METHOD Real ef_sigmoid(Real x) {
 }
 
 template <class Real>
+EF_METHOD Real ef_softplus(Real x) {
+  return ef_maximum(x, Real(0)) + ef_log1p(ef_exp(-ef_abs(x)));
+}
+
+template <class Real>
 EF_METHOD Real ef_rough_tanh(Real x) {
   return ef_tanh(x);
 }
@@ -60,6 +65,17 @@ EF_METHOD float ef_sigmoid(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
   return result;
+}
+
+// A third of the instructions. The polynomial is within 1e-7 of log1p, up to 1.
+EF_METHOD float ef_softplus(float x) {
+  constexpr float kTerms[] = {-0.0294774547f, 0.078241013f, -0.1367165f,   0.191149116f,
+                              -0.248472974f,  0.33320111f,  -0.499995977f, 1.0f};
+  float power, sum = 0.00521882996f;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(fabsf(x) * -1.44269504f));
+#pragma unroll
+  for (int k = 0; k < 8; ++k) sum = fmaf(sum, power, kTerms[k]);
+  return fmaf(sum, power, fmaxf(x, 0));
 }
 
 EF_METHOD float ef_maximum(float a, float b) {
@@ -124,14 +140,26 @@ EF_METHOD auto widened(const Vector<T, kCount>& vector, int step) {
   }
 }
 
-template <int kCount, class T>
-EF_METHOD Vector<T, kCount> vector_for(T*) {
-  return {};
-}
-
-template <class T, int kCount>
-EF_METHOD void store(T* address, const Vector<T, kCount>& vector) {
-  *reinterpret_cast<Vector<T, kCount>*>(address) = vector;
+// Rounds to the type in memory.
+template <class T, class Real, int kCount>
+EF_METHOD void store(T* address, const Vector<Real, kCount>& vector) {
+  Vector<T, kCount> rounded;
+#pragma unroll
+  for (int k = 0; k < kCount; ++k) rounded.values[k] = narrow<T>(vector.values[k]);
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, BFloat16Bits> && kCount == 4) {  // one instruction for each pair
+    Vector<uint32_t, 2> pairs;
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+          : "=r"(pairs.values[k])
+          : "f"(float(vector.values[2 * k + 1])), "f"(float(vector.values[2 * k])));
+    }
+    *reinterpret_cast<Vector<uint32_t, 2>*>(address) = pairs;
+    return;
+  }
+#endif
+  *reinterpret_cast<Vector<T, kCount>*>(address) = rounded;
 }
 
 // An entry of a list. In an unrolled loop it is a constant, so that an array can be registers.

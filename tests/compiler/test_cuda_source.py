@@ -5,13 +5,11 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cuda_on_cpu import EmulatedLauncher
+from support.cuda_on_cpu import emulate
 from support.edge_programs import check
 from torch_geometric.utils import scatter, softmax
 
 import edgefuse as ef
-from edgefuse.compiler.codegen import launch
-from edgefuse.compiler.trace import recording
 from edgefuse.native import BuildError, nvrtc
 
 pytestmark = pytest.mark.slow
@@ -21,17 +19,7 @@ COUNT = int(os.environ.get("EDGEFUSE_TEST_PROGRAMS", "4"))
 @pytest.fixture
 def sources(monkeypatch):
     """Programs run on the emulator, and this fills with their kernels."""
-    found = []
-
-    class Listing(EmulatedLauncher):
-        def load(self, source):
-            found.append(source)
-            return super().load(source)
-
-    monkeypatch.setitem(launch.LAUNCHERS, "cpu", Listing)
-    recording._build.cache_clear()
-    yield found
-    recording._build.cache_clear()
+    return emulate(monkeypatch)
 
 
 def attention(x, scale, edge_index):

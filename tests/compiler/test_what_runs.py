@@ -111,6 +111,7 @@ def test_the_report_names_the_line_and_the_operation(arguments):
         lambda x, ids: x.gather(0, ids[:, None].repeat(1, WIDTH)),
         lambda x, ids: x[..., ids, :],
         lambda x, ids: x.T[:, ids].T,
+        lambda x, ids: x.repeat(1, 2)[ids, WIDTH:],
         lambda x, ids: nn.functional.embedding(ids, x),
     ],
 )

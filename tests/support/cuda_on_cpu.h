@@ -7,7 +7,10 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
+
+#include "compiler/formats.h"
 
 #define __device__
 #define __global__
@@ -24,6 +27,8 @@ struct Thread {
   bool is_done;
   unsigned warp_barriers, block_barriers;
   double offer;
+  const char* row;
+  uint32_t words[6];
 };
 static Thread threads[1024];
 static ucontext_t scheduler;
@@ -76,6 +81,53 @@ static Real __shfl_xor_sync(uint32_t mask, Real value, int distance) {
   return value;
 }
 
+// The tensor cores, with the fragments that the PTX manual gives.
+alignas(128) static char dynamic_memory[1 << 18];
+static char* shared_memory() { return dynamic_memory; }
+static void prefetch(const void*) {}
+static void load_kept(uint32_t* words, const void* address) { std::memcpy(words, address, 16); }
+
+template <bool kTransposed>
+static void load_matrices(uint32_t* words, const char* row) {
+  const int lane = threadIdx.x % 32;
+  emulation::Thread* const warp = emulation::threads + threadIdx.x - lane;
+  if (reinterpret_cast<uintptr_t>(row) % 16) std::abort();
+  warp[lane].row = row;
+  __syncwarp(~0u);
+  for (int k = 0; k < 8; ++k) {
+    const int across = lane % 4 * 2 + k % 2, down = lane / 4;
+    const char* const from = warp[k / 2 * 8 + (kTransposed ? across : down)].row;
+    std::memcpy(reinterpret_cast<char*>(words) + 2 * k, from + 2 * (kTransposed ? down : across),
+                2);
+  }
+  __syncwarp(~0u);
+}
+
+template <int kItemSize, bool kIsBFloat16>
+static void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  using namespace edgefuse;
+  const int lane = threadIdx.x % 32;
+  emulation::Thread* const warp = emulation::threads + threadIdx.x - lane;
+  std::memcpy(warp[lane].words, a, 16);
+  warp[lane].words[4] = b0, warp[lane].words[5] = b1;
+  __syncwarp(~0u);
+  const auto item = [](uint32_t word, int half) -> double {
+    const uint16_t bits = word >> 16 * half;
+    if (kItemSize == 4) return half ? 0 : from_bits(word & 0xffffe000);
+    return kIsBFloat16 ? widen(BFloat16Bits(bits)) : widen(Float16Bits(bits));
+  };
+  for (int k = 0; k < 4; ++k) {
+    double sum = sums[k];
+    for (int word = 0; word < 8; ++word) {
+      const uint32_t left = warp[lane / 4 * 4 + word % 4].words[word / 4 * 2 + k / 2];
+      const uint32_t right = warp[(lane % 4 * 2 + k % 2) * 4 + word % 4].words[4 + word / 4];
+      sum += item(left, 0) * item(right, 0) + item(left, 1) * item(right, 1);
+    }
+    sums[k] = sum;
+  }
+  __syncwarp(~0u);
+}
+
 // Every kernel takes one struct.
 template <class Arguments>
 static void emulate(void (*kernel)(Arguments), unsigned blocks, unsigned strips, unsigned count,
@@ -84,6 +136,7 @@ static void emulate(void (*kernel)(Arguments), unsigned blocks, unsigned strips,
   body = [=] { kernel(*static_cast<const Arguments*>(call)); };
   gridDim = {blocks, strips}, blockDim = {count, 1};
   for (unsigned block = 0; block < blocks * strips; ++block) {
+    std::memset(dynamic_memory, 0xff, sizeof(dynamic_memory));  // NaNs
     blockIdx = {block % blocks, block / blocks};
     for (Thread* thread = threads; thread < threads + count; ++thread) {
       getcontext(&thread->context);

@@ -4,7 +4,9 @@ import ctypes
 import functools
 from pathlib import Path
 
-from edgefuse.compiler.codegen.launch import CudaLauncher
+from edgefuse.compiler.codegen import launch, launch_chain
+from edgefuse.compiler.trace import recording, steps
+from edgefuse.native import nvrtc
 from edgefuse.native.build import run_compiler
 from edgefuse.native.generated import cached_build
 from edgefuse.native.toolchain import cxx
@@ -22,9 +24,10 @@ FLAGS += " -std=c++20 -O0 -w -shared -fPIC -ffp-contract=off"
 
 
 @functools.cache
-def load(source):
+def load(source, device):
     """In the place of `nvrtc.load`."""
-    names = ("total4", "total8") if "cuda_total" in source else ("pass", "merge")
+    names = ("pack", "chain") if "cuda_chain" in source else ("pass", "merge")
+    names = ("total4", "total8") if "cuda_total" in source else names
     source = SHIM + source + "".join(ENTRY.format(f"edgefuse_{name}") for name in names)
 
     def build(library):
@@ -33,9 +36,16 @@ def load(source):
         run_compiler([cxx(), *FLAGS.split(), *files])
 
     library = ctypes.CDLL(str(cached_build(source, FLAGS, ".so", build)))
-    return lambda name, grid, threads, call: library[f"launch_{name}"](*grid, threads, call)
+    return lambda name, grid, threads, call, *_: library[f"launch_{name}"](*grid, threads, call)
 
 
-class EmulatedLauncher(CudaLauncher):
-    def load(self, source):
-        return load(source)
+def emulate(monkeypatch, shared_bytes=227 * 2**10):
+    """CPU tensors then run as on a GPU of three SMs. Gives a list that fills with the kernels."""
+    sources = []
+    monkeypatch.setitem(launch.LAUNCHERS, "cpu", launch.CudaLauncher)
+    monkeypatch.setattr(nvrtc, "load", lambda *given: sources.append(given[0]) or load(*given))
+    monkeypatch.setattr(launch_chain, "sm_count", lambda device: 3)
+    for module in (recording, steps):
+        monkeypatch.setattr(module, "shared_bytes", lambda device: shared_bytes)
+    monkeypatch.setattr(recording, "_build", functools.cache(recording._build.__wrapped__))
+    return sources

@@ -2,7 +2,7 @@
 
 from edgefuse.compiler import ir
 from edgefuse.compiler.codegen.executable import Executable
-from edgefuse.compiler.codegen.schedule import Buffer, Call, Pass
+from edgefuse.compiler.codegen.work import Buffer, Call, Chain, Pass
 from edgefuse.compiler.ir import Kind, Node
 from edgefuse.compiler.program import Program
 from edgefuse.compiler.trace.pending import Launch
@@ -46,7 +46,7 @@ def listing(launch: Launch) -> str:
 
 
 def _written(executable: Executable) -> list[Buffer]:
-    passes = [step for step in executable.steps if isinstance(step, Pass)]
+    passes = [step for step in executable.steps if not isinstance(step, Call)]
     calls = [step for step in executable.steps if isinstance(step, Call) and not step.is_copy]
     return [*(buffer for step in passes for buffer in step.stores), *(c.result for c in calls)]
 
@@ -57,7 +57,12 @@ def _executables(program: Program) -> dict[str, Executable]:
     return {"Forward": program.forward, **backward}
 
 
-def _describe(step: Pass | Call) -> str | None:
+def _describe(step: Pass | Call | Chain) -> str | None:
+    if isinstance(step, Chain):
+        names = {"product": "product", "outer": "a matrix's gradient"}
+        work = [f"{names[n.op]} {n.attr.inner} x {n.attr.columns}" for n in step.products]
+        work += [f"total[{node.size}]" for stage in step.stages for node in stage.totals]
+        return _line("a pass over tiles of edges, on tensor cores", work, step.stores)
     if isinstance(step, Call):
         node = step.result.node
         if step.is_copy or node.op not in ir.PRODUCTS:
@@ -76,7 +81,11 @@ def _describe(step: Pass | Call) -> str | None:
         for node, online in step.reductions.items()
     ]
     work += [f"total[{node.size}]" for node in step.totals]
-    writes = ", ".join(_sized(buffer.node) for buffer in step.stores)
+    return _line(title, work, step.stores)
+
+
+def _line(title: str, work: list[str], stores: list[Buffer]) -> str:
+    writes = ", ".join(_sized(buffer.node) for buffer in stores)
     return f"{title}: " + "; ".join(filter(None, (", ".join(work), writes and f"writes {writes}")))
 
 

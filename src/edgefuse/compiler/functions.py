@@ -67,6 +67,12 @@ FUNCTIONS = {
     "log": _costly("log", lambda g, y, x: g / x),
     "log1p": _costly("log1p", lambda g, y, x: g / (x + 1)),
     "sigmoid": _costly("sigmoid", lambda g, y, x: g * ((1 - y) * y)),
+    "softplus": Function(
+        lambda x: torch.logaddexp(x, x.new_zeros(())),
+        "ef_softplus({0})",
+        lambda g, y, x: [g * apply("sigmoid", x)],
+        True,
+    ),
     "tanh": _costly("tanh", lambda g, y, x: g * (1 - y * y)),
     "rough_tanh": Function(torch.tanh, "ef_rough_tanh({0})", lambda g, y, x: [g * (1 - y * y)]),
     "erf": _costly("erf", lambda g, y, x: g * (apply("exp", -(x * x)) * (2 / math.sqrt(math.pi)))),

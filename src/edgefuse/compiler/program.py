@@ -8,9 +8,10 @@ from torch import Tensor
 
 from edgefuse.compiler import algebra, ir
 from edgefuse.compiler.codegen.blocks import BlockedExecutable, Order, order_for
+from edgefuse.compiler.codegen.chains import Chip, is_on_chip
 from edgefuse.compiler.codegen.executable import Executable
-from edgefuse.compiler.codegen.schedule import Buffer, exact_dtype, is_barrier
-from edgefuse.compiler.codegen.sweeps import widest_product
+from edgefuse.compiler.codegen.sweeps import multiplies_edges, widest_product
+from edgefuse.compiler.codegen.work import Buffer, exact_dtype, is_barrier
 from edgefuse.compiler.derivatives import gradients, varying_with
 from edgefuse.compiler.interpreter import Arguments, evaluate
 from edgefuse.compiler.ir import Node
@@ -32,9 +33,10 @@ class Program:
         trained: Mask,
         outputs: Sequence[tuple[Node, torch.dtype]],
         real: torch.dtype,
+        chip: Chip | None,
         blocking: Blocking | None = None,
     ) -> None:
-        self._blocking = blocking
+        self._chip, self._blocking = chip, blocking
         self.inputs, self.trained, self.outputs, self.real = list(inputs), trained, outputs, real
         self._cotangents = [
             ir.input_(len(inputs) + k, node.size, dtype, node.kind, node.span)
@@ -72,20 +74,22 @@ class Program:
         """The most features that an edge stores for a matrix product, or 0."""
         return widest_product(self._lowered)
 
-    @property
+    @functools.cached_property
     def stores_products(self) -> bool:
-        return self.product_width > 0 and not self._blocking
+        """Whether it keeps their results for every edge, and does not compute them again."""
+        products = filter(multiplies_edges, ir.ordered(self._lowered))
+        return not (self._blocking or all(is_on_chip(node, self._chip) for node in products))
 
     @functools.cached_property
     def in_blocks(self) -> "Program":
         """The same, but it stores those for one block of edges at a time, and saves none."""
         blocking = (order_for(self._lowered), self.product_width)
-        return Program(self.inputs, self.trained, self.outputs, self.real, blocking)
+        return Program(self.inputs, self.trained, self.outputs, self.real, self._chip, blocking)
 
     def _executable(self, results: Sequence[Buffer]) -> Executable:
         if self._blocking and widest_product([result.node for result in results]):
-            return BlockedExecutable(results, self.real, *self._blocking)
-        return Executable(results, self.real)
+            return BlockedExecutable(results, self.real, self._chip, *self._blocking)
+        return Executable(results, self.real, self._chip)
 
     def interpret(self, arguments: Arguments) -> list[Tensor]:
         """The outputs, by operations that PyTorch can differentiate and transform."""
@@ -108,8 +112,18 @@ class Program:
     def saved(self) -> list[Node]:
         """The reductions and products that the gradient reads. All else is computed again."""
         kept = {n for n in ir.ordered(self._lowered) if is_barrier(n) and n.op != "input"}
-        kept = {n for n in kept if not (self._blocking and n.kind is ir.Kind.EDGE)}
+        kept = {n for n in kept if self.stores_products or n.kind is not ir.Kind.EDGE}
+        if self._chip and self.product_width and not (self.stores_products or self._blocking):
+            kept.update(self._reductions_of_the_inputs())
         return [n for n in ir.ordered(self._lowered_gradients, kept.__contains__) if n in kept]
+
+    def _reductions_of_the_inputs(self) -> list[Node]:
+        """Such as the ties of a maximum. Going back, they would cost all the products once more."""
+        return [
+            node
+            for node in ir.ordered(self._lowered_gradients)
+            if node.op in ir.REDUCTIONS and set(ir.ordered([node])).isdisjoint(self._cotangents)
+        ]
 
     @functools.cached_property
     def saved_inputs(self) -> list[int]:
@@ -149,6 +163,6 @@ class Program:
             found = self._gradients(given)
             outputs = [(node, self.inputs[slot].attr[1]) for slot, node in found.items()]
             inputs = self.inputs + self._cotangents
-            program = Program(inputs, trained, outputs, self.real, self._blocking)
+            program = Program(inputs, trained, outputs, self.real, self._chip, self._blocking)
             self._gradient[given, trained] = program, list(found)
         return self._gradient[given, trained]

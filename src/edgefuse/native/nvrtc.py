@@ -54,8 +54,8 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> Path:
 
 
 @functools.cache
-def load(source: str, device: torch.device) -> Callable[[str, tuple[int, int], int, bytes], None]:
-    """A function of a kernel's name, its grid, its threads and its packed arguments."""
+def load(source: str, device: torch.device) -> Callable[..., None]:
+    """A function of a kernel's name, grid, threads, packed arguments and dynamic shared bytes."""
     from cuda.bindings import driver
 
     image = compile_cubin(source, torch.cuda.get_device_capability(device)).read_bytes()
@@ -64,20 +64,23 @@ def load(source: str, device: torch.device) -> Callable[[str, tuple[int, int], i
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
 
     @functools.cache
-    def function(name: str) -> Any:
+    def function(name: str, shared_bytes: int) -> Any:
         kernel = _checked(driver.cuLibraryGetKernel(library, name.encode()))
-        return _checked(driver.cuKernelGetFunction(kernel))
+        found = _checked(driver.cuKernelGetFunction(kernel))
+        if shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(found, limit, shared_bytes))
+        return found
 
-    def launch(name: str, grid: tuple[int, int], threads: int, arguments: bytes) -> None:
+    def launch(
+        name: str, grid: tuple[int, int], threads: int, arguments: bytes, shared_bytes: int = 0
+    ) -> None:
         pointers = (ctypes.c_char_p * 1)(arguments)
-        shape, stream = (*grid, 1, threads, 1, 1), current_stream(device)
+        shape = (*grid, 1, threads, 1, 1, shared_bytes, current_stream(device))
         _checked(driver.cuCtxPushCurrent(context))  # autograd's threads may have none yet
         try:
-            _checked(
-                driver.cuLaunchKernel(
-                    function(name), *shape, 0, stream, ctypes.addressof(pointers), 0
-                )
-            )
+            kernel = function(name, shared_bytes)
+            _checked(driver.cuLaunchKernel(kernel, *shape, ctypes.addressof(pointers), 0))
         finally:
             driver.cuCtxPopCurrent()
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from edgefuse.compiler import ir
+from edgefuse.compiler.codegen.binding import new_memory
+from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.executable import Executable
-from edgefuse.compiler.codegen.launch import new_memory
-from edgefuse.compiler.codegen.schedule import Buffer
 from edgefuse.compiler.codegen.sweeps import Stages, Sweep
+from edgefuse.compiler.codegen.work import Buffer
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Kind, Node
 from edgefuse.context import is_cuda
@@ -44,9 +45,14 @@ class Block(NamedTuple):
 
 class BlockedExecutable(Executable):
     def __init__(
-        self, results: Sequence[Buffer], real: torch.dtype, order: Order, width: int
+        self,
+        results: Sequence[Buffer],
+        real: torch.dtype,
+        chip: Chip | None,
+        order: Order,
+        width: int,
     ) -> None:
-        super().__init__(results, real)
+        super().__init__(results, real, chip)
         self._order, self._width = order, width
         self._num_inputs = max(self.input_slots, default=-1) + 1
 
@@ -56,7 +62,7 @@ class BlockedExecutable(Executable):
 
     @functools.cached_property
     def _stages(self) -> Stages:
-        return Stages(self.results, self.real, self._num_inputs)
+        return Stages(self.results, self.real, self.chip, self._num_inputs)
 
     def parts(self) -> list[tuple[Executable, bool]]:
         return [

@@ -68,9 +68,11 @@ class Emitter(abc.ABC):
             for n in everything
             if n.op in ("scalar", "dropout")
         )
-        self.gathered = _unique(n for n in nodes["edge"] if n.op == "memory")
+        read = ir.ordered(value for _, value in kernel.parts["edge"])
+        self.gathered = [node for node in read if node.op == "memory"]
         self.tables: dict[Index, str] = {}
         self.arrays: dict[Node, str] = {}
+        self.current_part = ""
 
     @abc.abstractmethod
     def source(self) -> str: ...
@@ -87,10 +89,14 @@ class Emitter(abc.ABC):
     def taken(self, node: Node) -> str:
         """Feature `f` of a `take`."""
 
+    def vector_of(self, size: int) -> int:
+        """How many features of an operand of this size are read or written at once."""
+        return 1
+
     def methods(self, edge_parameters: str, edge_indices: list[str]) -> list[str]:
         lines = []
         for name in self.steps:
-            self.arrays = {}
+            self.arrays, self.current_part = {}, name
             parameters = edge_parameters if name == "edge" else _PARAMETERS[name]
             body = [*(edge_indices if name == "edge" else ()), *self.part(name)]
             lines += [f"EF_METHOD void {name}({parameters}) {{", *indent(body), "}"]
@@ -189,12 +195,6 @@ class Emitter(abc.ABC):
             edge = "edge" if attr[2] is None else f"call.seed{self.seeds.index(attr[2])}[edge]"
             return f"dropout_factor<Real>(*call.seed{seed}, {edge}, f, call.scalar{probability})"
         return FUNCTIONS[op].code.format(*args)
-
-    def stored(self, target: Node, value: str) -> str:
-        """`value` in the type of its target."""
-        if target.op == "state" or isinstance(target.attr.operand, str):
-            return value
-        return f"narrow<{C_TYPES[self.kernel.operands[target.attr.operand].dtype]}>({value})"
 
 
 def _at(node: Node) -> At | None:

@@ -1,6 +1,6 @@
 """A kernel as C++: plain loops of constant length, which the compiler vectorises."""
 
-from edgefuse.compiler.codegen.emit import Emitter, indent
+from edgefuse.compiler.codegen.emit import C_TYPES, Emitter, indent
 from edgefuse.compiler.codegen.loops import Loop
 from edgefuse.compiler.ir import Node
 
@@ -64,8 +64,14 @@ class CpuEmitter(Emitter):
         body += [f"{self._new_array(node)}[f] = {names[node]};" for node in loop.arrays]
         for target, value in loop.assignments:
             place = f"state{target.attr}" if target.op == "state" else self.address(target.attr)
-            body.append(f"{place}[f] = {self.stored(target, names[value])};")
+            body.append(f"{place}[f] = {self._stored(target, names[value])};")
         return _for_each_feature(loop.size, loop.run, body)
+
+    def _stored(self, target: Node, value: str) -> str:
+        """`value` in the type of its target."""
+        if target.op == "state" or isinstance(target.attr.operand, str):
+            return value
+        return f"narrow<{C_TYPES[self.kernel.operands[target.attr.operand].dtype]}>({value})"
 
     def _fold(self, node: Node) -> list[str]:
         source, length = self._name(node.args[0]), node.args[0].size // node.size

@@ -33,7 +33,7 @@ class CudaEmitter(Emitter):
         self._width = max(step.size for step in self.steps["edge"] or self.steps["finish"])
         gathered = sum(node.size * self._dtype(node).itemsize for node in self.gathered)
         self.lanes, self.strips = lanes_for(self._width), 1
-        if self._is_separable():
+        if self.can_go_in_strips():
             vector = self.vector_of(self._width)
             while (
                 self.lanes > _FEWEST_LANES_OF_A_STRIP
@@ -54,10 +54,21 @@ class CudaEmitter(Emitter):
         return min(max(groups * self.lanes // WARP, 1) * WARP, _THREADS)
 
     def source(self) -> str:
+        return "\n".join(
+            [
+                '#include "compiler/cuda_walk.cuh"',
+                "namespace edgefuse {",
+                *self.definitions(),
+                "EF_ENTRY_POINTS(Kernel, Arguments, Real)",
+                "}  // namespace edgefuse\n",
+            ]
+        )
+
+    def definitions(self) -> list[str]:
         indices = [f"const uint32_t {name} = ids.{name};" for name in self.indices()]
         methods = self.methods("const Ids& ids, const Gathered& gathered", indices)
         edge_bytes = self._lane_bytes(self._ahead)
-        batch = max(min(_BYTES_IN_FLIGHT // max(edge_bytes, 1), _LONGEST_BATCH), 1)
+        batch = self.batch_for(edge_bytes)
         body = [
             *self.traits(),
             f"static constexpr int kLanes = {self.lanes}, kThreads = {self.threads};",
@@ -68,22 +79,26 @@ class CudaEmitter(Emitter):
             *self._reading_ahead(indices),
             *methods,
         ]
-        return "\n".join(
-            [
-                '#include "compiler/cuda_walk.cuh"',
-                "namespace edgefuse {",
-                *self.declarations(),
-                *("struct Kernel {", *indent(body), "};"),
-                "EF_ENTRY_POINTS(Kernel, Arguments, Real)",
-                "}  // namespace edgefuse\n",
-            ]
-        )
+        return [*self.declarations(), "struct Kernel {", *indent(body), "};"]
+
+    def batch_for(self, edge_bytes: int) -> int:
+        """The edges that a lane gathers together, if it takes so many bytes of each."""
+        return max(min(_BYTES_IN_FLIGHT // max(edge_bytes, 1), _LONGEST_BATCH), 1)
+
+    def place_of_an_edge(self) -> str:
+        """The parameters that `indices` are in terms of."""
+        return "uint32_t position"
+
+    def load_ahead(self, vector: str, node: Node) -> str:
+        return f"load_now({vector}, {self.address(node.attr)} + first);"
+
+    def assignment(self, target: Node, statement: str) -> str:
+        return statement
 
     def vector_of(self, size: int) -> int:
-        """How many features of an operand of this size a lane reads or writes at once."""
         return layout_of(size, self.lanes).vector
 
-    def _is_separable(self) -> bool:
+    def can_go_in_strips(self) -> bool:
         """Whether no feature meets another, so that each strip of them is work of its own.
 
         The strips run one after another, and what a strip gathers is likelier to stay in a cache.
@@ -122,13 +137,12 @@ class CudaEmitter(Emitter):
         for node, name in self._ahead.items():
             layout, kind = self._layout(node), C_TYPES[self._dtype(node)]
             fields.append(f"Vector<{kind}, {layout.vector}> {name}[{layout.rounds}];")
-            load = f"load_now(gathered.{name}[round], {self.address(node.attr)} + first);"
-            loads += self._for_each_vector(node, [load])
+            loads += self._for_each_vector(node, [self.load_ahead(f"gathered.{name}[round]", node)])
         ids = ", ".join(f"uint32_t({text})" for text in self.indices().values())
         return [
             *("struct Ids {", *indent(f"uint32_t {name};" for name in self.indices()), "};"),
             *("struct Gathered {", *indent(fields), "};"),
-            f"EF_METHOD Ids ids_at(uint32_t position) const {{ return {{{ids}}}; }}",
+            f"EF_METHOD Ids ids_at({self.place_of_an_edge()}) const {{ return {{{ids}}}; }}",
             "EF_METHOD void gather(const Ids& ids, Gathered& gathered) const {",
             *indent([*indices, *loads]),
             "}",
@@ -239,14 +253,15 @@ class CudaEmitter(Emitter):
             lines.append(self._new_registers(node))
             body.append(f"{self.arrays[node]}[own] = {names[node]};")
         for place, (target, value) in enumerate(loop.assignments):
-            text = self.stored(target, names[value])
             if target.op == "state":
-                body.append(f"state{target.attr}[own] = {_contracted(target, value, names)};")
+                update = f"state{target.attr}[own] = {_contracted(target, value, names)};"
+                body.append(self.assignment(target, update))
             else:
                 address = f"{self.address(target.attr)} + first"
-                before.append(f"auto result{place} = vector_for<{vector}>({address});")
-                body.append(f"result{place}.values[step] = {text};")
-                after.append(self._if_first_copy(loop, f"store({address}, result{place});"))
+                before.append(f"Vector<Real, {vector}> result{place};")
+                body.append(f"result{place}.values[step] = {names[value]};")
+                store = self._if_first_copy(loop, f"store({address}, result{place});")
+                after.append(self.assignment(target, store))
         return lines + self._for_each(loop, body, before, after)
 
     def _fold(self, node: Node) -> list[str]:

@@ -11,45 +11,59 @@ import torch
 from torch import Tensor
 
 from edgefuse.compiler import interpreter, ir
+from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.launch import LAUNCHERS, Launcher
-from edgefuse.compiler.codegen.schedule import Buffer, Call, Pass, Step, schedule
+from edgefuse.compiler.codegen.launch_chain import ChainLauncher
+from edgefuse.compiler.codegen.schedule import schedule
+from edgefuse.compiler.codegen.work import Buffer, Call, Chain, Pass, Step, read_by
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Node
 from edgefuse.native import BuildError
 from edgefuse.native.loader import PARALLEL_BUILDS
 
 _MAKE_MEMORY = (*ir.PRODUCTS, "total", "fold", "join")
+Launchers = dict[Step, Launcher | ChainLauncher]
 
 
 class Executable:
     """`results` are lowered nodes. Each comes back in new memory, as [rows, size] or [size]."""
 
-    def __init__(self, results: Sequence[Buffer], real: torch.dtype) -> None:
-        self.results, self.real = list(results), real
+    def __init__(
+        self, results: Sequence[Buffer], real: torch.dtype, chip: Chip | None = None
+    ) -> None:
+        self.results, self.real, self.chip = list(results), real, chip
         nodes = ir.ordered(result.node for result in results)
         self._inputs = [Buffer(node, node.attr[1]) for node in nodes if node.op == "input"]
         self.input_slots = sorted(
             {node.attr[0] for node in nodes if node.op in ("input", "dropout")}
         )
-        self._launchers: dict[torch.device, dict[Pass, Launcher] | None] = {}
+        self._launchers: dict[torch.device, Launchers | None] = {}
 
     @functools.cached_property
     def steps(self) -> list[Step]:
-        return schedule(self.results, self.real)
+        return schedule(self.results, self.real, self.chip)
 
     @functools.cached_property
     def name(self) -> str:
         """The same in every process, since `torch.compile` keeps it in its cache on disk."""
         roots = [result.node for result in self.results]
         spans = [node.span for node in ir.ordered(roots)]
-        text = repr((ir.describe(roots), spans, [result[1:] for result in self.results], self.real))
+        text = repr(
+            (
+                ir.describe(roots),
+                spans,
+                [result[1:] for result in self.results],
+                self.real,
+                self.chip,
+            )
+        )
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @functools.cached_property
     def _last_uses(self) -> list[list[Buffer]]:
         last = {}
         for place, step in enumerate(self.steps):
-            for buffer in step.operands if isinstance(step, Call) else step.reads.values():
+            for buffer in read_by(step):
                 if buffer not in self.results:
                     last[buffer] = place
         return [[b for b in last if last[b] == place] for place in range(len(self.steps))]
@@ -58,12 +72,17 @@ class Executable:
         """What it runs in turn, and whether each runs once for every block of edges."""
         return [(self, False)]
 
-    def kernels(self, device: torch.device) -> dict[Pass, Launcher]:
+    def kernels(self, device: torch.device) -> Launchers:
         """Not built yet."""
-        passes = [step for step in self.steps if isinstance(step, Pass)]
-        return {work: LAUNCHERS[device.type](work, self.real, device) for work in passes}
+        kind, found = LAUNCHERS[device.type], Launchers()
+        for step in self.steps:
+            if isinstance(step, Pass):
+                found[step] = kind(step, self.real, device)
+            elif isinstance(step, Chain) and self.chip:
+                found[step] = ChainLauncher(step, self.chip, device)
+        return found
 
-    def launchers(self, device: torch.device) -> dict[Pass, Launcher] | None:
+    def launchers(self, device: torch.device) -> Launchers | None:
         """None if the kernels cannot be built."""
         if device not in self._launchers:
             launchers = self.kernels(device)
@@ -92,12 +111,12 @@ class Executable:
             tensor, shape = arguments.inputs[buffer.node.attr[0]], arguments.shape(buffer.node)
             memory[buffer] = tensor if tensor.shape == shape else tensor.reshape(shape)
         for step, finished in zip(self.steps, self._last_uses, strict=True):
-            if isinstance(step, Pass):
-                launchers[step](arguments, memory)
-            else:
+            if isinstance(step, Call):
                 memory[step.result] = self._call(
                     step, [memory[b] for b in step.operands], arguments
                 )
+            else:
+                launchers[step](arguments, memory)
             for buffer in finished:
                 del memory[buffer]
         return [memory[result] for result in self.results]

@@ -12,7 +12,7 @@ import torch
 
 from edgefuse.compiler import ir
 from edgefuse.compiler.codegen.lanes import VECTOR
-from edgefuse.compiler.codegen.schedule import Buffer, Online, Pass
+from edgefuse.compiler.codegen.work import Buffer, Online, Pass
 from edgefuse.compiler.indexing import Index
 from edgefuse.compiler.ir import Kind, Node, where
 
@@ -41,8 +41,9 @@ class Kernel:
     close   at least at the end of a task: its sums over rows move to its row of `totals`
     """
 
-    def __init__(self, work: Pass, real: torch.dtype) -> None:
-        self.work, self.real = work, real
+    def __init__(self, work: Pass, real: torch.dtype, is_stage: bool = False) -> None:
+        """A chain's stage starts anew for each tile, and between tiles keeps only its totals."""
+        self.work, self.real, self._is_stage = work, real, is_stage
         self.operands: list[Buffer] = []
         self.states: list[Node] = []
         names = ("setup", "start", "edge", "save", "merge", "finish", "close")
@@ -160,7 +161,8 @@ class Kernel:
         for node in ir.ordered(values, is_invariant):
             if is_invariant(node) and node.op not in ("const", "scalar"):
                 kept[node] = self._new_state(node.size)
-                self.parts["start" if node.kind else "setup"].append((kept[node], node))
+                earlier = "start" if node.kind or self._is_stage else "setup"
+                self.parts[earlier].append((kept[node], node))
         self.parts[part] = list(zip(targets, ir.substitute(values, kept), strict=True))
 
 

@@ -2,102 +2,71 @@
 
 A pass by an id vector visits each edge once, for all the reductions by those ids that are ready,
 and then finishes each row. Only results, reductions, costly tables and the operands of matrix
-products reach memory.
+products reach memory. On a GPU, products on edges go into chains: see chains.py.
 """
 
-import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from edgefuse.compiler import ir
+from edgefuse.compiler.codegen import chains
+from edgefuse.compiler.codegen.chains import Chip
+from edgefuse.compiler.codegen.work import (
+    Buffer,
+    Call,
+    Chain,
+    Matrix,
+    Online,
+    Pass,
+    Step,
+    exact_dtype,
+    is_barrier,
+    tile_of,
+)
 from edgefuse.compiler.functions import FUNCTIONS
 from edgefuse.compiler.indexing import Index
 from edgefuse.compiler.ir import Kind, Node
 
-_BARRIERS = frozenset({"input", "total", *ir.REDUCTIONS, *ir.PRODUCTS})
 
-
-class Buffer(NamedTuple):
-    node: Node
-    dtype: torch.dtype
-    output: int | None = None
-    """A result shares its memory with nothing, since the caller may write to it."""
-
-
-class Online(NamedTuple):
-    """A sum of terms that each have the factor `weight = exp(score - maximum)`.
-
-    It can share the pass of that maximum, by rescaling whenever the maximum grows (online softmax).
-    """
-
-    maximum: Node
-    weight: Node
-    features: Index
-    """For each feature of the sum, the feature of the weight."""
-
-
-@dataclasses.dataclass(eq=False)
-class Pass:
-    """One kernel: over the edges grouped by `ids`, or else over the rows of `like`."""
-
-    ids: int | None
-    like: Node
-    reductions: dict[Node, Online | None] = dataclasses.field(default_factory=dict)
-    stores: list[Buffer] = dataclasses.field(default_factory=list)
-    totals: list[Node] = dataclasses.field(default_factory=list)
-    reads: dict[Node, Buffer] = dataclasses.field(default_factory=dict)
-
-
-class Call(NamedTuple):
-    """One PyTorch operation: a matrix product, work on shared values, or a copy."""
-
-    result: Buffer
-    operands: list[Buffer]
-    is_copy: bool = False
-
-
-Step = Pass | Call
-
-
-def is_barrier(node: Node) -> bool:
-    """Whether it comes from memory or from a finished reduction, and is never computed in line."""
-    return node.op in _BARRIERS
-
-
-def exact_dtype(node: Node, real: torch.dtype) -> torch.dtype:
-    if node.op == "input":
-        return node.attr[1]
-    return node.attr.dtype if node.op in ir.PRODUCTS else real
-
-
-def schedule(outputs: Sequence[Buffer], real: torch.dtype) -> list[Step]:
-    return _Scheduler(outputs, real).steps
+def schedule(outputs: Sequence[Buffer], real: torch.dtype, chip: Chip | None) -> list[Step]:
+    return _Scheduler(outputs, real, chip).steps
 
 
 class _Scheduler:
-    def __init__(self, outputs: Sequence[Buffer], real: torch.dtype) -> None:
-        self.real = real
+    def __init__(self, outputs: Sequence[Buffer], real: torch.dtype, chip: Chip | None) -> None:
+        self.real, self.chip = real, chip
         self.steps: list[Step] = []
         nodes = ir.ordered(output.node for output in outputs)
         self.pending = [node for node in nodes if is_barrier(node) and node.op != "input"]
         self.outputs = list(outputs)
+        self.cuts: dict[Node, Buffer] = {}
+        """What chains have stored, since it cannot be computed again."""
         self.stored = {self._exact(node) for node in nodes if node.op == "input"}
         self.made_by: dict[Node, Step] = {}
         while self.pending:
             ready = [node for node in self.pending if self._is_ready(*node.args)]
-            if products := [node for node in ready if node.op in ir.PRODUCTS]:
+            on_chip = [n for n in self.pending if n.op == "product" and chains.is_on_chip(n, chip)]
+            products = [node for node in ready if node.op in ir.PRODUCTS and node not in on_chip]
+            reductions = [node for node in ready if node.op in ir.REDUCTIONS]
+            if on_chip:  # what they need goes first, so that one chain takes them all
+                needed = set(ir.ordered(on_chip))
+                products = [node for node in products if node.op != "outer" or node in needed]
+                reductions = [node for node in reductions if node in needed]
+            if products:
                 self._multiply(products)
-            elif reductions := [node for node in ready if node.op in ir.REDUCTIONS]:
+            elif reductions:
                 self._reduce(reductions)
+            elif chip and any(node in on_chip for node in ready):
+                self._chain(chains.members(self.pending, self._waits_for, chip))
             else:
-                self._map([], ready)
+                self._map([], [node for node in ready if node.op == "total"])
         self._store(self.outputs)
 
     def _exact(self, node: Node) -> Buffer:
-        return Buffer(node, exact_dtype(node, self.real))
+        return self.cuts.get(node) or Buffer(node, exact_dtype(node, self.real))
 
     def _waits_for(self, *nodes: Node) -> list[Node]:
         return [node for node in ir.ordered(nodes, is_barrier) if node in self.pending]
@@ -112,19 +81,66 @@ class _Scheduler:
             self.pending.remove(node)
 
     def _multiply(self, products: list[Node]) -> None:
-        operands = {
-            node: [
-                self._exact(arg)
-                if arg.kind is Kind.SHARED or self._exact(arg) in self.stored
-                else Buffer(arg, node.attr.dtype)
-                for arg in node.args
-            ]
-            for node in products
-        }
+        operands = {node: [self._operand(arg, node) for arg in node.args] for node in products}
         self._store([buffer for buffers in operands.values() for buffer in buffers])
         for node, buffers in operands.items():
             self.stored.add(self._exact(node))
             self._finish(Call(self._exact(node), buffers), [node])
+
+    def _operand(self, node: Node, product: Node) -> Buffer:
+        rounded, exact = Buffer(node, product.attr.dtype), self._exact(node)
+        is_exact = node.kind is Kind.SHARED or (exact in self.stored and rounded not in self.stored)
+        return exact if is_exact else rounded
+
+    def _chain(self, members: list[Node]) -> None:
+        products = [node for node in members if node.op == "product"]
+        self.pending = [node for node in self.pending if node not in members]
+        depth = chains.depths(products, [output.node for output in self.outputs])
+        tiles = {tile for node in members for tile in chains.tiles_of(node)}
+
+        @functools.cache
+        def is_inside(node: Node) -> bool:
+            return node.kind is Kind.EDGE and depth[node] > 0 and self._is_ready(node)
+
+        totals = [
+            node
+            for node in self.pending
+            if node.op == "total" and node.args[0].kind is Kind.EDGE and self._is_ready(*node.args)
+        ]
+        outputs = [each for each in self.outputs if is_inside(each.node)]
+        stores, readers = list(outputs), {}
+        later = [node for node in self.pending if node not in totals]
+        later += [each.node for each in self.outputs if each.node.kind is Kind.EDGE]
+        for node in ir.ordered(later, lambda n: is_inside(n) or self._is_done(n)):
+            for arg in () if is_inside(node) or self._is_done(node) else node.args:
+                if node.op in ir.PRODUCTS and (
+                    is_inside(arg) or tile_of(arg, node.attr.dtype) in tiles
+                ):
+                    stores.append(Buffer(arg, node.attr.dtype))
+                elif is_inside(arg):
+                    readers.setdefault(arg, []).append(node)
+        cuts = chains.cuts(readers, products, outputs, self.real)
+        stores = [each for each in (*stores, *cuts.values()) if each not in self.stored]
+
+        chain = Chain(chains.phases(members, stores, totals), {})
+        for node in products:
+            source, *place = chains.as_view(node.args[1], node.attr)
+            chain.matrices[node] = Matrix(self._exact(source), *place)
+            self._store([self._exact(source)])
+        results = {node: tile_of(node, node.attr.dtype) for node in products}
+        for stage in chain.stages:
+            values = [*(each.args[0] for each in stage.totals), *(b.node for b in stage.stores)]
+            self._read(stage, values, results)
+        self.cuts |= cuts | {
+            node: Buffer(node, self.real) for node in members if node.op == "outer"
+        }
+        self._finish(chain, totals)
+        self.made_by |= dict.fromkeys(members, chain)
+        sums = [node for node in (*members, *totals) if node.kind is Kind.SHARED]
+        self.stored.update(stores, map(self._exact, sums))
+
+    def _is_done(self, node: Node) -> bool:
+        return is_barrier(node) and node not in self.pending
 
     def _reduce(self, ready: list[Node]) -> None:
         # Ids that still wait for something go last, in the hope that one pass serves them.
@@ -163,20 +179,21 @@ class _Scheduler:
         self._finish(work, [*work.reductions, *work.totals])
         self.stored.update(work.stores, map(self._exact, work.totals))
 
-    def _read(self, work: Pass, nodes: list[Node]) -> None:
-        """Puts in memory what the pass needs in order to compute these."""
+    def _read(self, work: Pass, nodes: list[Node], tiles: dict[Node, Buffer] | None = None) -> None:
+        """Puts in memory what the pass needs in order to compute these, apart from `tiles`."""
+        tiles = tiles or {}
         tables = {
             node.args[0]
-            for node in ir.ordered(nodes, is_barrier)
+            for node in ir.ordered(nodes, lambda node: is_barrier(node) or node in self.cuts)
             if node.op == "gather" and node.attr != work.ids and not _is_cheap(node.args[0])
         }
 
         def is_read(node: Node) -> bool:
-            return is_barrier(node) or node in tables
+            return is_barrier(node) or node in tables or node in self.cuts
 
         needed = [n for n in ir.ordered(nodes, is_read) if is_read(n) and n not in work.reductions]
-        self._store([self._exact(node) for node in needed])
-        work.reads.update({node: self._exact(node) for node in needed})
+        self._store([self._exact(node) for node in needed if node not in tiles])
+        work.reads.update({node: tiles.get(node) or self._exact(node) for node in needed})
 
     def _store(self, buffers: Sequence[Buffer]) -> None:
         in_kernels = []

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 
 from edgefuse.compiler import ir
+from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.executable import Executable
-from edgefuse.compiler.codegen.schedule import Buffer, exact_dtype
+from edgefuse.compiler.codegen.work import Buffer, exact_dtype
 from edgefuse.compiler.ir import Kind, Node
 
 _NARROW = 16
@@ -34,7 +35,7 @@ def widest_product(roots: Sequence[Node]) -> int:
         (
             each.size
             for node in ir.ordered(roots)
-            if _multiplies_edges(node)
+            if multiplies_edges(node)
             for each in (node, *node.args)
             if each.kind is Kind.EDGE
         ),
@@ -42,16 +43,18 @@ def widest_product(roots: Sequence[Node]) -> int:
     )
 
 
-def _multiplies_edges(node: Node) -> bool:
+def multiplies_edges(node: Node) -> bool:
     return node.op in ir.PRODUCTS and node.args[0].kind is Kind.EDGE
 
 
 class Stages:
     """Each stage appends its results to the inputs. `slots` then says where `results` are."""
 
-    def __init__(self, results: Sequence[Buffer], real: torch.dtype, num_inputs: int) -> None:
+    def __init__(
+        self, results: Sequence[Buffer], real: torch.dtype, chip: Chip | None, num_inputs: int
+    ) -> None:
         self.stages: list[Executable | Sweep] = []
-        self._real, self._num_inputs = real, num_inputs
+        self._real, self._chip, self._num_inputs = real, chip, num_inputs
         self._results, self._roots = results, [result.node for result in results]
         self._widest = widest_product(self._roots)
         while wanted := self._next_sweep():
@@ -77,7 +80,7 @@ class Stages:
         for node in ir.ordered(self._roots):
             if any(arg in sums or arg in later for arg in node.args):
                 later.add(node)
-            elif _multiplies_edges(node) or any(arg in in_blocks for arg in node.args):
+            elif multiplies_edges(node) or any(arg in in_blocks for arg in node.args):
                 (in_blocks if node.kind is Kind.EDGE else sums).add(node)
 
         def is_kept(node: Node) -> bool:
@@ -114,7 +117,7 @@ class Stages:
 
         dtypes = list(map(self._dtype_of, wanted))
         buffers = map(Buffer, map(local.__getitem__, wanted), dtypes, range(len(wanted)))
-        self.stages.append(Sweep(Executable(list(buffers), self._real), list(reads)))
+        self.stages.append(Sweep(Executable(list(buffers), self._real, self._chip), list(reads)))
         self._roots = ir.substitute(self._roots, stored | self._inputs_for(wanted, dtypes))
 
     def _dtype_of(self, node: Node) -> torch.dtype:

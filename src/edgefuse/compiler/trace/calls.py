@@ -103,16 +103,22 @@ def _index_select(input: Tensor, dim: int, index: Tensor) -> Gather | None:
     return Gather(input, dim, index) if _is_vector(index) and _is_axis(dim, input) else None
 
 
-def _getitem(table: Tensor, key: Any) -> Gather | None:
+def _getitem(table: Tensor, key: Any) -> Gather | Respelled | None:
     dim = 0
     if type(key) is tuple:
         parts = [k for k, part in enumerate(key) if part is not ... and not _is_whole(part)]
+        if len(parts) > 1 and _is_vector(key[0]) and all(type(key[k]) is slice for k in parts[1:]):
+            return Respelled(_slice_then_gather, (table, key[0], key[1:]), {})
         dots = [k for k, part in enumerate(key) if part is ...]
         if len(parts) != 1 or len(dots) > 1 or len(key) - len(dots) > table.dim():
             return None
         (place,) = parts
         dim, key = place - len(key) if dots and dots[0] < place else place, key[place]
     return Gather(table, dim, key, wraps=True) if _is_vector(key) else None
+
+
+def _slice_then_gather(table: Tensor, ids: Tensor, rest: tuple[Any, ...]) -> Tensor:
+    return table[(slice(None), *rest)][ids]
 
 
 def _is_whole(part: Any) -> bool:

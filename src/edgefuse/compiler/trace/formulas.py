@@ -66,8 +66,7 @@ def _elu(x: Node, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand =
 
 
 def _softplus(x: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
-    is_linear = x * beta > threshold
-    return where(is_linear, x, apply("log1p", apply("exp", where(is_linear, 0, x * beta))) / beta)
+    return where(x * beta > threshold, x, apply("softplus", x * beta) / beta)
 
 
 def _gelu(x: Node, approximate: str = "none") -> Node:

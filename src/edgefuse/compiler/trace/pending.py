@@ -218,23 +218,40 @@ class Pending:
             self._replay(value, is_captured)
         elif is_captured or value.is_tapped:
             self._launch([value], is_captured)
+        elif self.is_traced:
+            values = [value, *self._siblings(value)]
+            self._launch([*values, *self._with_the_same_products(values)], is_captured)
         else:
             while self.has_products and (kept := self._next_to_keep(value)):
                 self.compute([kept])
             self._launch([value, *self._siblings(value)], is_captured)
 
+    def _with_the_same_products(self, values: list[Value]) -> list[Value]:
+        """In a traced graph, what is live has a use to come, and no hook can see its gradient."""
+        if not self.has_products:
+            return []
+        products = _products_behind([value.step for value in values])
+        return [
+            each
+            for each in self.live()
+            if each not in values
+            and each.step.rows.kind is EDGE
+            and self._can_share_a_program(each)
+            and _products_behind([each.step]) & products
+        ]
+
     def _next_to_keep(self, value: Value) -> Value | None:
         """A result of products on the way to `value`, which would likely be computed twice.
 
-        In a traced graph, what is live has a use to come. In eager mode a variable may only
-        linger, so it takes a sign: the edges have state as wide, or it has been computed before.
+        A variable may only linger, so it takes a sign: the edges have state as wide, or it has been
+        computed before.
         """
         inner = upstream([value.step])
         for each in self.live():
             if each in inner and each.step.rows.kind is EDGE:
                 steps = [each.step, *(behind.step for behind in upstream([each.step]))]
                 if any(step.product_at for step in steps) and (
-                    self.is_traced or each.is_tapped or _widest_input(steps) >= each.step.size
+                    each.is_tapped or _widest_input(steps) >= each.step.size
                 ):
                     return each
         return None
@@ -332,6 +349,12 @@ class Pending:
             stack.enter_context(torch.inference_mode(self.state.is_inference))
             stack.enter_context(temporarily_clear_interpreter_stack())
             yield
+
+
+def _products_behind(steps: Sequence[Step]) -> set[Step]:
+    return {
+        each for each in (*steps, *(value.step for value in upstream(steps))) if each.product_at
+    }
 
 
 def _widest_input(steps: Sequence[Step]) -> int:

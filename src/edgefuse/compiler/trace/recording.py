@@ -11,6 +11,8 @@ from torch import Tensor
 
 from edgefuse.compiler import algebra, ir
 from edgefuse.compiler.codegen.blocks import needs_blocks
+from edgefuse.compiler.codegen.chains import Chip
+from edgefuse.compiler.codegen.launch_chain import shared_bytes
 from edgefuse.compiler.ir import SHARED, TABLE, Kind, Node
 from edgefuse.compiler.program import Program
 from edgefuse.compiler.trace.ids import Ids, hint, is_dense, label, version_of
@@ -66,10 +68,12 @@ class Recording:
         num_edges = self.ids[0][0].tensor.shape[0]
         dense = [is_dense(size, num_edges, _MOST_ROWS_PER_EDGE) for _, size in self.ids]
         trained = [is_trained and value.requires_grad for value, _, _ in self.inputs]
+        device, allows_tf32 = self.ids[0][0].tensor.device, algebra.allows_tf32()
+        sizes = (tuple(trained), tuple(dense))
         program = _build(
-            tuple(self._entries), self._outputs, tuple(trained), tuple(dense), algebra.allows_tf32()
+            tuple(self._entries), self._outputs, *sizes, allows_tf32, shared_bytes(device)
         )
-        width, device = program.product_width, self.ids[0][0].tensor.device
+        width = program.product_width
         is_large = width and needs_blocks(hint(num_edges) or 0, width, device)
         return program.in_blocks if is_large else program
 
@@ -134,7 +138,9 @@ class Recording:
 
 
 @functools.lru_cache(maxsize=1024)
-def _build(entries: Any, outputs: Any, trained: Any, dense: Any, allows_tf32: bool) -> Program:
+def _build(
+    entries: Any, outputs: Any, trained: Any, dense: Any, allows_tf32: bool, shared_bytes: int
+) -> Program:
     nodes: list[Node] = []
     inputs: list[Node] = []
     real = torch.float32
@@ -151,6 +157,6 @@ def _build(entries: Any, outputs: Any, trained: Any, dense: Any, allows_tf32: bo
         real = torch.float64 if dtype == torch.float64 else real
     dense_ids = [slot for slot, is_dense in enumerate(dense) if is_dense]
     roots = algebra.simplify([nodes[place] for place, _ in outputs], dense_ids, any(trained))
-    return Program(
-        inputs, trained, [(n, out[1]) for n, out in zip(roots, outputs, strict=True)], real
-    )
+    chip = Chip(shared_bytes, allows_tf32) if shared_bytes and real == torch.float32 else None
+    results = [(root, dtype) for root, (_, dtype) in zip(roots, outputs, strict=True)]
+    return Program(inputs, trained, results, real, chip)

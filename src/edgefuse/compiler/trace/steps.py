@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from edgefuse.compiler.codegen.blocks import needs_blocks
 from edgefuse.compiler.codegen.launch import why_no_kernels
+from edgefuse.compiler.codegen.launch_chain import shared_bytes
 from edgefuse.compiler.ir import EDGE, SHARED, TABLE, Kind
 from edgefuse.compiler.trace import calls, rules
 from edgefuse.compiler.trace.aten import MOST_FEATURES
@@ -116,7 +117,7 @@ class Steps:
         return self.pending.defer(step, tuple(call.shape), 0, call.device)
 
     def widen(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Puts off a call on a per-edge input, if its result is too large to store."""
+        """Puts off a call on a per-edge input, if its result is too large or can stay on chip."""
         pair = [each for each in args[:2] if isinstance(each, Tensor) and self.is_plain(each)]
         if len(pair) < 2 or not (pair[0].dim() and pair[1].dim()):
             return None
@@ -124,7 +125,8 @@ class Steps:
             if x.dim() > 1 and label(x.shape[0]) in self.pending.edge_counts:
                 sizes = (x.shape[0], x.shape[-1], calls.WIDTHS[func](x, other))
                 num_edges, before, after = (hint(size) or 0 for size in sizes)
-                if after > before and needs_blocks(num_edges, after, x.device):
+                is_large = after > before and needs_blocks(num_edges, after, x.device)
+                if is_large or (after >= before and shared_bytes(x.device)):
                     return self._on_edges(x, func, args, kwargs)
         return None
 
@@ -213,7 +215,7 @@ class Steps:
         """A concatenation, a bias or a norm on the nodes, which it fuses with what follows."""
         return self.pending.is_traced and (
             name_of(func) in ("cat", "stack")
-            or any(each.requires_grad and not pending_value(each) for each, _ in signature.tensors)
+            or any(each.requires_grad and axis is None for each, axis in signature.tensors)
         )
 
     def _step(

@@ -1,0 +1,62 @@
+"""Builds the kernel of a chain, and launches it."""
+
+import functools
+import struct
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.card import sm_count
+from edgefuse.compiler.codegen.binding import Binding, Extent, Tasks
+from edgefuse.compiler.codegen.chains import Chip
+from edgefuse.compiler.codegen.emit_chain import ChainEmitter
+from edgefuse.compiler.codegen.launch import RowAdder
+from edgefuse.compiler.codegen.work import Buffer, Chain
+from edgefuse.compiler.interpreter import Arguments
+from edgefuse.native import BuildError, nvrtc
+
+_OLDEST_GPU = (8, 0)
+_PACKING_GRID, _PACKING_THREADS = (64, 1), 256
+
+
+@functools.cache
+def shared_bytes(device: torch.device) -> int:
+    """The most that a block may have, or 0 where chains do not run."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        return 0
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
+class ChainLauncher:
+    def __init__(self, chain: Chain, chip: Chip, device: torch.device) -> None:
+        self.chain, self.device, self._chip = chain, device, chip
+        self.emitter = ChainEmitter(chain, chip)
+        self.source = self.emitter.source()
+        self._bindings = [Binding(stage, device) for stage in self.emitter.stages]
+
+    def build(self) -> None:
+        if self.emitter.shared_bytes > self._chip.shared_bytes:
+            raise BuildError("its rows are too wide for a GPU's shared memory")
+        self._entry, self._add_rows = nvrtc.load(self.source, self.device), RowAdder(self.device)
+
+    def __call__(self, arguments: Arguments, memory: dict[Buffer, Tensor]) -> None:
+        """Adds its results to `memory`."""
+        emitter, device, num_edges = self.emitter, self.device, arguments.graphs[0].num_edges
+        blocks = min(-(-num_edges // emitter.height), sm_count(device) * emitter.blocks_per_sm)
+        held = [memory[matrix.source].contiguous() for matrix in self.chain.matrices.values()]
+        held.append(torch.empty(emitter.packed_bytes, dtype=torch.uint8, device=device))
+        addresses = struct.pack(f"{len(held)}q", *map(Tensor.data_ptr, held))
+        self._entry("edgefuse_pack", _PACKING_GRID, _PACKING_THREADS, addresses)
+
+        sums = torch.empty(blocks, emitter.outers_size, dtype=torch.float32, device=device)
+        ends, calls = struct.pack("2q", held[-1].data_ptr(), sums.data_ptr()), []
+        for binding, stage in zip(self._bindings, emitter.stages, strict=True):
+            tasks = Tasks(blocks * emitter.threads // stage.lanes, 0)
+            calls.append(binding(arguments, memory, Extent(num_edges), tasks))
+        packed = b"".join([*(call.packed for call in calls), ends])
+        self._entry("edgefuse_chain", (blocks, 1), emitter.threads, packed, emitter.shared_bytes)
+
+        for binding, call in zip(self._bindings, calls, strict=True):
+            binding.add_totals(call, memory, self._add_rows)
+        for node, first in emitter.outers_at.items():
+            memory[Buffer(node, torch.float32)] = sums[:, first : first + node.size].sum(0)
