@@ -147,15 +147,15 @@ EF_METHOD void store(T* address, const Vector<Real, kCount>& vector) {
 #pragma unroll
   for (int k = 0; k < kCount; ++k) rounded.values[k] = narrow<T>(vector.values[k]);
 #if __CUDA_ARCH__ >= 800
-  if constexpr (kSame<T, BFloat16Bits> && kCount == 4) {  // one instruction for each pair
-    Vector<uint32_t, 2> pairs;
+  if constexpr (kSame<T, BFloat16Bits> && kCount % 2 == 0) {  // one instruction for each pair
+    Vector<uint32_t, kCount / 2> pairs;
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
+    for (int k = 0; k < kCount / 2; ++k) {
       asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
           : "=r"(pairs.values[k])
           : "f"(float(vector.values[2 * k + 1])), "f"(float(vector.values[2 * k])));
     }
-    *reinterpret_cast<Vector<uint32_t, 2>*>(address) = pairs;
+    *reinterpret_cast<Vector<uint32_t, kCount / 2>*>(address) = pairs;
     return;
   }
 #endif

@@ -19,10 +19,17 @@ __device__ void add_rows(const Total<Real>& call) {
   __shared__ Real sums[kShares * kColumns];
   const int column = blockIdx.x * kColumns + threadIdx.x % kColumns;
   Real sum = 0;
-  if (column < call.size) {
-#pragma unroll 16
-    for (int row = threadIdx.x / kColumns; row < call.num_rows; row += kShares)
-      sum += call.rows[row * call.stride + column];
+  constexpr int kInFlight = 16;
+  for (int first = threadIdx.x / kColumns; first < call.num_rows; first += kInFlight * kShares) {
+    Real terms[kInFlight];
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const int row = first + k * kShares;
+      terms[k] =
+          row < call.num_rows && column < call.size ? call.rows[row * call.stride + column] : 0;
+    }
+#pragma unroll
+    for (const Real term : terms) sum += term;
   }
   for (int half = kShares * kColumns / 2; half >= kColumns; half /= 2) {
     if (threadIdx.x >= half && threadIdx.x < 2 * half) sums[threadIdx.x] = sum;

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cuda_on_cpu import emulate
+from support.cuda_on_cpu import AMPERE, HOPPER, emulate
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric import nn as pyg
@@ -115,9 +115,13 @@ KINDS = [Mesh, Filter, Largest, Attending]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("width", "dtype"), [(22, None), (32, torch.bfloat16)], ids=str)
-def test_on_the_emulator(kind, width, dtype, monkeypatch):
-    sources = emulate(monkeypatch)
+@pytest.mark.parametrize(
+    ("width", "dtype", "chip"),
+    [(22, None, HOPPER), (32, torch.bfloat16, AMPERE), (68, torch.bfloat16, HOPPER)],
+    ids=["fp32", "mma", "wgmma"],
+)
+def test_on_the_emulator(kind, width, dtype, chip, monkeypatch):
+    sources = emulate(monkeypatch, chip)
     layer, _ = check(kind, width, dtype, "cpu")
     assert set(ef.nn.fusion_report(layer).values()) == {"fused"}
     chains = [source for source in sources if "edgefuse_chain" in source]
@@ -126,12 +130,16 @@ def test_on_the_emulator(kind, width, dtype, monkeypatch):
         nvrtc.version()
     except BuildError as error:
         pytest.skip(str(error))
-    assert nvrtc.compile_cubin(chains[-1], (8, 0)).read_bytes().startswith(b"\x7fELF")
+    assert (
+        nvrtc.compile_cubin(chains[-1], (9, 0) if chip is HOPPER else (8, 0))
+        .read_bytes()
+        .startswith(b"\x7fELF")
+    )
 
 
 def test_second_derivatives_in_little_shared_memory(monkeypatch):
     """The chains are then cut short, and a block takes several tiles."""
-    emulate(monkeypatch, shared_bytes=2**15)
+    emulate(monkeypatch, AMPERE._replace(shared_bytes=2**15))
     check(Filter, 24, None, "cpu", order=2)
 
 

@@ -82,17 +82,20 @@ static Real __shfl_xor_sync(uint32_t mask, Real value, int distance) {
 }
 
 // The tensor cores, with the fragments that the PTX manual gives.
-alignas(128) static char dynamic_memory[1 << 18];
+alignas(1024) static char dynamic_memory[1 << 18];
 static char* shared_memory() { return dynamic_memory; }
+static uint32_t shared_address(const void* pointer) { return (char*)pointer - dynamic_memory; }
+static void copy_later(int32_t* shared, const int32_t* global) { *shared = *global; }
+static void await_copies() {}
 static void prefetch(const void*) {}
 static void load_kept(uint32_t* words, const void* address) { std::memcpy(words, address, 16); }
 
 template <bool kTransposed>
-static void load_matrices(uint32_t* words, const char* row) {
+static void load_matrices(uint32_t* words, const void* row) {
   const int lane = threadIdx.x % 32;
   emulation::Thread* const warp = emulation::threads + threadIdx.x - lane;
   if (reinterpret_cast<uintptr_t>(row) % 16) std::abort();
-  warp[lane].row = row;
+  warp[lane].row = static_cast<const char*>(row);
   __syncwarp(~0u);
   for (int k = 0; k < 8; ++k) {
     const int across = lane % 4 * 2 + k % 2, down = lane / 4;
@@ -126,6 +129,30 @@ static void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
     sums[k] = sum;
   }
   __syncwarp(~0u);
+}
+
+static void publish_tiles() {}
+static void begin_steps(float*) {}
+static void end_steps(float*) {}
+static unsigned __shfl_sync(uint32_t, unsigned same_in_all_lanes, int) { return same_in_all_lanes; }
+
+template <bool kIsBFloat16, bool kTransposeA, bool kTransposeB, int kCount>
+static void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
+  using namespace edgefuse;
+  const auto item = [](uint64_t descriptor, bool is_transposed, int outer, int inner) -> double {
+    const int row = is_transposed ? inner : outer, column = is_transposed ? outer : inner;
+    const uint32_t place = (descriptor & 0x3fff) * 16 + row * 128 + column * 2;
+    const uint16_t bits = *(uint16_t*)(dynamic_memory + (place ^ (place >> 7 & 7) << 4));
+    return kIsBFloat16 ? widen(BFloat16Bits(bits)) : widen(Float16Bits(bits));
+  };
+  for (int k = 0; k < kCount; ++k) {
+    const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + (k & 2) * 4;
+    const int column = k / 4 * 8 + threadIdx.x % 4 * 2 + k % 2;
+    double sum = sums[k];
+    for (int inner = 0; inner < 16; ++inner)
+      sum += item(a, kTransposeA, row, inner) * item(b, kTransposeB, column, inner);
+    sums[k] = sum;
+  }
 }
 
 // Every kernel takes one struct.

@@ -32,7 +32,8 @@ def version() -> tuple[int, int]:
 
 def compile_cubin(source: str, capability: tuple[int, int]) -> Path:
     """The file in the cache. The driver does not mind the checksum at its end."""
-    flags = (*_FLAGS, "--gpu-architecture=sm_{}{}".format(*capability))
+    own_features = "a" * (capability == (9, 0))  # Hopper's wgmma
+    flags = (*_FLAGS, "--gpu-architecture=sm_{}{}".format(*capability) + own_features)
 
     def build(cubin: Path) -> None:
         from cuda.bindings import nvrtc

@@ -32,14 +32,14 @@ def new_memory(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
 class Tasks(NamedTuple):
     """How a pass is shared out. See `Walk` in csrc/compiler/walk.h."""
 
-    count: int
+    for_all: int
     for_hubs: int
 
 
 class Extent(NamedTuple):
     """What a pass runs over: so many edges, rows, or items of a plan."""
 
-    count: int
+    length: int
     num_slots: int = 0
     plan: Any = None
 
@@ -68,12 +68,12 @@ class Binding:
         """The results go into `memory`."""
         kernel, emitter, graphs = self._kernel, self._emitter, arguments.graphs
         (count, num_slots, plan), totals, held = extent, None, []
-        words = [count, tasks.count, num_slots, tasks.for_hubs, graphs[0].num_edges]
+        words = [count, tasks.for_all, num_slots, tasks.for_hubs, graphs[0].num_edges]
         words += (plan.items or 0, plan.offsets, plan.edges or 0, plan.chunk) if plan else (0,) * 4
         if num_slots:
             held.append(self._new(num_slots * kernel.state_size))
         if kernel.totals_size:
-            totals = self._new(tasks.count + tasks.for_hubs, kernel.totals_size)
+            totals = self._new(tasks.for_all + tasks.for_hubs, kernel.totals_size)
         words += (held[0].data_ptr() if held else 0, 0 if totals is None else totals.data_ptr())
         for k in emitter.id_vectors:
             words.append(self._ids(graphs, k, held))

@@ -31,16 +31,17 @@ class Chip(NamedTuple):
     """What chains depend on. There is none where products are left to PyTorch."""
 
     shared_bytes: int
-    allows_tf32: bool
+    has_wgmma: bool
+    allows_tf32: bool = False
 
 
-def padded(width: int) -> int:
-    return -(-width // FRAGMENT) * FRAGMENT
+def padded(width: int, unit: int = FRAGMENT) -> int:
+    return -(-width // unit) * unit
 
 
 def row_bytes(width: int, dtype: torch.dtype) -> int:
-    """Of a tile. The spare 16 bytes put consecutive rows in different banks."""
-    return padded(width) * dtype.itemsize + 16
+    """Of a tile. See csrc/compiler/cuda_tile.cuh."""
+    return padded(width * dtype.itemsize, 128)
 
 
 def is_on_chip(node: Node, chip: Chip | None) -> bool:
@@ -87,7 +88,7 @@ def members(
             continue
         wider = tiles.union(tiles_of(node))
         size = sum(row_bytes(each.node.size, each.dtype) for each in wider) * _LOWEST_TILE
-        more = padded(node.attr.inner) * padded(node.attr.columns) * (node.op == "outer")
+        more = padded(node.attr.inner, 32) * padded(node.attr.columns, 32) * (node.op == "outer")
         # About half of the tiles are in use at a time. If all are, they fit at half the height.
         if (not chosen or size <= 1.5 * chip.shared_bytes) and accumulators + more <= _ACCUMULATORS:
             chosen.append(node)

@@ -23,7 +23,7 @@ _LONGEST_BATCH = 4
 _STRIP_BYTES = 1024
 """What an edge may gather for one strip."""
 _FEWEST_LANES_OF_A_STRIP = 8
-_WORKING_REGISTERS = 32
+_WORKING_REGISTERS = 24
 """Beside those for the state and the gathered rows."""
 
 
@@ -71,11 +71,10 @@ class CudaEmitter(Emitter):
         batch = self.batch_for(edge_bytes)
         body = [
             *self.traits(),
-            f"static constexpr int kLanes = {self.lanes}, kThreads = {self.threads};",
-            f"static constexpr int kSharedSize = {self.shared_size};",
-            f"static constexpr int kBatch = {batch}, kBlocks = {self._blocks(batch * edge_bytes)};",
+            f"static constexpr int kLanes = {self.lanes}, kSharedSize = {self.shared_size};",
+            f"static constexpr int kBatch = {batch}, {self.block_shape(batch * edge_bytes)};",
             *("const Arguments& call;", "const Group<kLanes> group;", "Real* const shared;"),
-            *(f"Real state{node.attr}[{self._layout(node).slots}];" for node in self.kernel.states),
+            *(f"Real state{node.attr}[{self.layout(node).slots}];" for node in self.kernel.states),
             *self._reading_ahead(indices),
             *methods,
         ]
@@ -88,9 +87,6 @@ class CudaEmitter(Emitter):
     def place_of_an_edge(self) -> str:
         """The parameters that `indices` are in terms of."""
         return "uint32_t position"
-
-    def load_ahead(self, vector: str, node: Node) -> str:
-        return f"load_now({vector}, {self.address(node.attr)} + first);"
 
     def assignment(self, target: Node, statement: str) -> str:
         return statement
@@ -111,23 +107,24 @@ class CudaEmitter(Emitter):
             for step in steps
         )
 
-    def _blocks(self, bytes_in_flight: int) -> int:
-        """How many must fit on an SM. Left to itself, the compiler takes too many registers."""
+    def block_shape(self, bytes_in_flight: int) -> str:
+        """With how many must fit on an SM, or the compiler would take too many registers."""
         kept = [*self.kernel.states, *(node for node, _ in self.kernel.parts["finish"])]
-        state = sum(self._layout(node).slots for node in kept) * self.kernel.real.itemsize
+        state = sum(self.layout(node).slots for node in kept) * self.kernel.real.itemsize
         registers = (state + bytes_in_flight) // 4 + _WORKING_REGISTERS
-        return max(min(2**16 // (_THREADS * registers), 8), 1)
+        blocks = max(min(2**16 // (_THREADS * registers), 8), 1)
+        return f"kThreads = {self.threads}, kBlocks = {blocks}"
 
     def _dtype(self, memory: Node) -> torch.dtype:
         return self.kernel.operands[memory.attr.operand].dtype
 
     def _lane_bytes(self, nodes: Iterable[Node]) -> int:
-        return sum(max(self._layout(each).slots * self._dtype(each).itemsize, 4) for each in nodes)
+        return sum(max(self.layout(each).slots * self._dtype(each).itemsize, 4) for each in nodes)
 
     def _read_ahead(self, node: Node) -> str | None:
         """The vectors of a row that the walk gathers before the edge's turn, if there is room."""
         is_new = node in self.gathered and node not in self._ahead
-        is_new = is_new and self._layout(node).is_unrolled
+        is_new = is_new and self.layout(node).is_unrolled
         if is_new and self._lane_bytes([*self._ahead, node]) <= 4 * _BYTES_IN_FLIGHT:
             self._ahead[node] = f"row{len(self._ahead)}"
         return self._ahead.get(node) and f"gathered.{self._ahead[node]}"
@@ -135,9 +132,10 @@ class CudaEmitter(Emitter):
     def _reading_ahead(self, indices: list[str]) -> list[str]:
         fields, loads = [], []
         for node, name in self._ahead.items():
-            layout, kind = self._layout(node), C_TYPES[self._dtype(node)]
+            layout, kind = self.layout(node), C_TYPES[self._dtype(node)]
             fields.append(f"Vector<{kind}, {layout.vector}> {name}[{layout.rounds}];")
-            loads += self._for_each_vector(node, [self.load_ahead(f"gathered.{name}[round]", node)])
+            load = f"load_now(gathered.{name}[round], {self.address(node.attr)} + first);"
+            loads += self._for_each_vector(node, [load])
         ids = ", ".join(f"uint32_t({text})" for text in self.indices().values())
         return [
             *("struct Ids {", *indent(f"uint32_t {name};" for name in self.indices()), "};"),
@@ -172,8 +170,8 @@ class CudaEmitter(Emitter):
         if slots := self._own_slots(node):
             return f"{self._name(source)}[pick<{', '.join(map(str, slots))}>(own)]"
         if source in self.gathered:
-            layout = self._layout(source)
-            slots = own_slots(self._layout(node), layout, node.attr.array)
+            layout = self.layout(source)
+            slots = own_slots(self.layout(node), layout, node.attr.array)
             if slots and (vectors := self._read_ahead(source)):
                 slot = f"pick<{', '.join(map(str, slots))}>(own)"
                 return f"widened({vectors}[{slot} / {layout.vector}], {slot} % {layout.vector})"
@@ -182,7 +180,7 @@ class CudaEmitter(Emitter):
             return f"{self._shared[source]}[{position}]"
         return f"widen({self.address(source.attr)}[{position}])"
 
-    def _layout(self, node: Node | Loop) -> Layout:
+    def layout(self, node: Node | Loop) -> Layout:
         layout = layout_of(node.size, self.lanes)
         return layout._replace(rounds=1) if self.strips > 1 else layout
 
@@ -195,11 +193,11 @@ class CudaEmitter(Emitter):
     def _own_slots(self, take: Node) -> list[int] | None:
         if not self._is_in_registers(take.args[0]):
             return None
-        return own_slots(self._layout(take), self._layout(take.args[0]), take.attr.array)
+        return own_slots(self.layout(take), self.layout(take.args[0]), take.attr.array)
 
     def _new_registers(self, node: Node) -> str:
         self.arrays[node] = f"array{len(self.arrays)}"
-        return f"Real {self.arrays[node]}[{self._layout(node).slots}] = {{}};"
+        return f"Real {self.arrays[node]}[{self.layout(node).slots}] = {{}};"
 
     def _new_shared(self, node: Node) -> str:
         self.arrays.setdefault(node, "")
@@ -214,21 +212,23 @@ class CudaEmitter(Emitter):
         before: Sequence[str] = (),
         after: Sequence[str] = (),
     ) -> list[str]:
-        vector = self._layout(node).vector
+        vector = self.layout(node).vector
         inner = [f"const int f = first + step, own = round * {vector} + step;", *body]
         steps = [f"EF_FOR_EACH_STEP({vector}) {{", *indent(inner), "}"]
         return self._for_each_vector(node, [*before, *steps, *after])
 
     def _for_each_vector(self, node: Node | Loop, body: list[str]) -> list[str]:
-        layout = self._layout(node)
+        layout = self.layout(node)
         is_in_strips = self.strips > 1 and node.size > 1
-        start = f"blockIdx.y * {self.lanes * layout.vector}" if is_in_strips else 0
+        # The remainder tells the compiler that a strip lies within the row, and spares a branch.
+        strip = f"blockIdx.y % {self.strips}"
+        start = f"{strip} * {self.lanes * layout.vector}" if is_in_strips else 0
         shape = f"{start}, {layout.size}, {layout.vector}, {layout.copies}, {layout.rounds}"
         unroll = f"#pragma unroll {layout.rounds if layout.is_unrolled else 1}"
         return [unroll, f"EF_FOR_EACH_VECTOR({shape}) {{", *indent(body), "}"]
 
     def _if_first_copy(self, node: Node | Loop, statement: str) -> str:
-        copies = self._layout(node).copies
+        copies = self.layout(node).copies
         return statement if copies == 1 else f"if (group.lane % {copies} == 0) {statement}"
 
     def _publish(self, node: Node) -> list[str]:
@@ -239,7 +239,7 @@ class CudaEmitter(Emitter):
         return [*self._for_each(node, [copy]), "group.sync();"]
 
     def _elementwise(self, loop: Loop) -> list[str]:
-        self._loop, vector = loop, self._layout(loop).vector
+        self._loop, vector = loop, self.layout(loop).vector
         lines, before, after = [], [], []
         for place, node in enumerate(loop.nodes):
             if node.op == "take" and not self._own_slots(node) and node not in self.arrays:
@@ -266,7 +266,7 @@ class CudaEmitter(Emitter):
 
     def _fold(self, node: Node) -> list[str]:
         source, combine = node.args[0], "Sum" if node.attr == "sum" else "Max"
-        layout, length = self._layout(source), source.size // node.size
+        layout, length = self.layout(source), source.size // node.size
         lanes = length * layout.copies // layout.vector  # that hold one run
         can_shuffle = length & (length - 1) == 0 and 1 <= lanes <= self.lanes and layout.is_unrolled
         if not (can_shuffle and self._is_in_registers(source)):
@@ -281,7 +281,7 @@ class CudaEmitter(Emitter):
             return f"group.fold<{combine}, {layout.copies}, {lanes}>({own})"
 
         holders = Layout(node.size, self.lanes, 1, lanes, layout.rounds)
-        if slots := own_slots(self._layout(node), holders, np.arange(node.size)):
+        if slots := own_slots(self.layout(node), holders, np.arange(node.size)):
             lines = [self._new_registers(node)]
             return lines + [f"{self.arrays[node]}[{k}] = {folded(r)};" for k, r in enumerate(slots)]
         name, lines = self._new_shared(node), []

@@ -72,7 +72,7 @@ class Launcher(abc.ABC):
             plan = arguments.graphs[self.work.ids]._rows().plan
             count = plan.num_items
             extent = Extent(count, min(2 * plan.num_edges // plan.chunk, count), plan)
-        tasks = self.tasks(extent.count, extent.num_slots)
+        tasks = self.tasks(extent.length, extent.num_slots)
         bound = self._binding(arguments, memory, extent, tasks)
         self.launch(bound.packed, tasks)
         self._binding.add_totals(bound, memory, self._add_rows)
@@ -128,7 +128,7 @@ class CudaLauncher(Launcher):
         return Tasks(*[-(-each // groups) * groups for each in wanted])
 
     def launch(self, arguments: bytes, tasks: Tasks) -> None:
-        for name, count in (("edgefuse_pass", tasks.count), ("edgefuse_merge", tasks.for_hubs)):
+        for name, count in (("edgefuse_pass", tasks.for_all), ("edgefuse_merge", tasks.for_hubs)):
             if count:
                 grid = (count // self._groups, self.emitter.strips)
                 self._entry(name, grid, self._threads, arguments)

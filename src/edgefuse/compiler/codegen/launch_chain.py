@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,11 +21,12 @@ _PACKING_GRID, _PACKING_THREADS = (64, 1), 256
 
 
 @functools.cache
-def shared_bytes(device: torch.device) -> int:
-    """The most that a block may have, or 0 where chains do not run."""
+def chip_of(device: torch.device) -> Chip | None:
+    """None where chains do not run."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
-        return 0
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        return None
+    card: Any = torch.cuda.get_device_properties(device)
+    return Chip(card.shared_memory_per_block_optin, has_wgmma=(card.major, card.minor) == (9, 0))
 
 
 class ChainLauncher:
@@ -41,20 +43,29 @@ class ChainLauncher:
 
     def __call__(self, arguments: Arguments, memory: dict[Buffer, Tensor]) -> None:
         """Adds its results to `memory`."""
-        emitter, device, num_edges = self.emitter, self.device, arguments.graphs[0].num_edges
-        blocks = min(-(-num_edges // emitter.height), sm_count(device) * emitter.blocks_per_sm)
+        emitter, layout, device = self.emitter, self.emitter.layout, self.device
+        num_edges, room = arguments.graphs[0].num_edges, emitter.products.packed_bytes
+        blocks = min(-(-num_edges // layout.height), sm_count(device) * layout.blocks_per_sm)
         held = [memory[matrix.source].contiguous() for matrix in self.chain.matrices.values()]
-        held.append(torch.empty(emitter.packed_bytes, dtype=torch.uint8, device=device))
+        held.append(torch.empty(room, dtype=torch.uint8, device=device))
+        held.append(
+            sums := torch.empty(blocks, emitter.outers_size, dtype=torch.float32, device=device)
+        )
         addresses = struct.pack(f"{len(held)}q", *map(Tensor.data_ptr, held))
-        self._entry("edgefuse_pack", _PACKING_GRID, _PACKING_THREADS, addresses)
+        if room:
+            self._entry("edgefuse_pack", _PACKING_GRID, _PACKING_THREADS, addresses)
 
-        sums = torch.empty(blocks, emitter.outers_size, dtype=torch.float32, device=device)
-        ends, calls = struct.pack("2q", held[-1].data_ptr(), sums.data_ptr()), []
-        for binding, stage in zip(self._bindings, emitter.stages, strict=True):
-            tasks = Tasks(blocks * emitter.threads // stage.lanes, 0)
-            calls.append(binding(arguments, memory, Extent(num_edges), tasks))
-        packed = b"".join([*(call.packed for call in calls), ends])
-        self._entry("edgefuse_chain", (blocks, 1), emitter.threads, packed, emitter.shared_bytes)
+        calls = [
+            binding(
+                arguments,
+                memory,
+                Extent(num_edges),
+                Tasks(blocks * layout.threads // each.lanes, 0),
+            )
+            for binding, each in zip(self._bindings, emitter.stages, strict=True)
+        ]
+        packed = b"".join([*(call.packed for call in calls), addresses])
+        self._entry("edgefuse_chain", (blocks, 1), layout.threads, packed, emitter.shared_bytes)
 
         for binding, call in zip(self._bindings, calls, strict=True):
             binding.add_totals(call, memory, self._add_rows)

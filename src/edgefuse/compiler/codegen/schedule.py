@@ -46,9 +46,12 @@ class _Scheduler:
         """What chains have stored, since it cannot be computed again."""
         self.stored = {self._exact(node) for node in nodes if node.op == "input"}
         self.made_by: dict[Node, Step] = {}
+        self.on_chip = {n for n in self.pending if n.op == "product" and chains.is_on_chip(n, chip)}
+        self.calls: set[Node] = set()
+        """Products for which a chain has stored an operand."""
         while self.pending:
             ready = [node for node in self.pending if self._is_ready(*node.args)]
-            on_chip = [n for n in self.pending if n.op == "product" and chains.is_on_chip(n, chip)]
+            on_chip = [node for node in self.pending if node in self.on_chip]
             products = [node for node in ready if node.op in ir.PRODUCTS and node not in on_chip]
             reductions = [node for node in ready if node.op in ir.REDUCTIONS]
             if on_chip:  # what they need goes first, so that one chain takes them all
@@ -60,7 +63,8 @@ class _Scheduler:
             elif reductions:
                 self._reduce(reductions)
             elif chip and any(node in on_chip for node in ready):
-                self._chain(chains.members(self.pending, self._waits_for, chip))
+                free = [node for node in self.pending if node not in self.calls]
+                self._chain(chains.members(free, self._waits_for, chip))
             else:
                 self._map([], [node for node in ready if node.op == "total"])
         self._store(self.outputs)
@@ -108,15 +112,16 @@ class _Scheduler:
             if node.op == "total" and node.args[0].kind is Kind.EDGE and self._is_ready(*node.args)
         ]
         outputs = [each for each in self.outputs if is_inside(each.node)]
-        stores, readers = list(outputs), {}
+        stores = list(outputs)
+        readers: dict[Node, list[Node]] = {}
         later = [node for node in self.pending if node not in totals]
         later += [each.node for each in self.outputs if each.node.kind is Kind.EDGE]
         for node in ir.ordered(later, lambda n: is_inside(n) or self._is_done(n)):
             for arg in () if is_inside(node) or self._is_done(node) else node.args:
-                if node.op in ir.PRODUCTS and (
-                    is_inside(arg) or tile_of(arg, node.attr.dtype) in tiles
-                ):
+                is_call = node.op in ir.PRODUCTS and node not in self.on_chip
+                if is_call and (is_inside(arg) or tile_of(arg, node.attr.dtype) in tiles):
                     stores.append(Buffer(arg, node.attr.dtype))
+                    self.calls.add(node)
                 elif is_inside(arg):
                     readers.setdefault(arg, []).append(node)
         cuts = chains.cuts(readers, products, outputs, self.real)
@@ -124,8 +129,8 @@ class _Scheduler:
 
         chain = Chain(chains.phases(members, stores, totals), {})
         for node in products:
-            source, *place = chains.as_view(node.args[1], node.attr)
-            chain.matrices[node] = Matrix(self._exact(source), *place)
+            source, offset, strides = chains.as_view(node.args[1], node.attr)
+            chain.matrices[node] = Matrix(self._exact(source), offset, strides)
             self._store([self._exact(source)])
         results = {node: tile_of(node, node.attr.dtype) for node in products}
         for stage in chain.stages:

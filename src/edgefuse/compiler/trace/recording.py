@@ -12,7 +12,7 @@ from torch import Tensor
 from edgefuse.compiler import algebra, ir
 from edgefuse.compiler.codegen.blocks import needs_blocks
 from edgefuse.compiler.codegen.chains import Chip
-from edgefuse.compiler.codegen.launch_chain import shared_bytes
+from edgefuse.compiler.codegen.launch_chain import chip_of
 from edgefuse.compiler.ir import SHARED, TABLE, Kind, Node
 from edgefuse.compiler.program import Program
 from edgefuse.compiler.trace.ids import Ids, hint, is_dense, label, version_of
@@ -70,9 +70,7 @@ class Recording:
         trained = [is_trained and value.requires_grad for value, _, _ in self.inputs]
         device, allows_tf32 = self.ids[0][0].tensor.device, algebra.allows_tf32()
         sizes = (tuple(trained), tuple(dense))
-        program = _build(
-            tuple(self._entries), self._outputs, *sizes, allows_tf32, shared_bytes(device)
-        )
+        program = _build(tuple(self._entries), self._outputs, *sizes, allows_tf32, chip_of(device))
         width = program.product_width
         is_large = width and needs_blocks(hint(num_edges) or 0, width, device)
         return program.in_blocks if is_large else program
@@ -139,7 +137,7 @@ class Recording:
 
 @functools.lru_cache(maxsize=1024)
 def _build(
-    entries: Any, outputs: Any, trained: Any, dense: Any, allows_tf32: bool, shared_bytes: int
+    entries: Any, outputs: Any, trained: Any, dense: Any, allows_tf32: bool, chip: Chip | None
 ) -> Program:
     nodes: list[Node] = []
     inputs: list[Node] = []
@@ -157,6 +155,6 @@ def _build(
         real = torch.float64 if dtype == torch.float64 else real
     dense_ids = [slot for slot, is_dense in enumerate(dense) if is_dense]
     roots = algebra.simplify([nodes[place] for place, _ in outputs], dense_ids, any(trained))
-    chip = Chip(shared_bytes, allows_tf32) if shared_bytes and real == torch.float32 else None
+    chip = chip._replace(allows_tf32=allows_tf32) if chip and real == torch.float32 else None
     results = [(root, dtype) for root, (_, dtype) in zip(roots, outputs, strict=True)]
     return Program(inputs, trained, results, real, chip)

@@ -12,11 +12,11 @@ from torch.nn import Parameter
 
 from edgefuse.compiler.codegen.blocks import needs_blocks
 from edgefuse.compiler.codegen.launch import why_no_kernels
-from edgefuse.compiler.codegen.launch_chain import shared_bytes
+from edgefuse.compiler.codegen.launch_chain import chip_of
 from edgefuse.compiler.ir import EDGE, SHARED, TABLE, Kind
 from edgefuse.compiler.trace import calls, rules
 from edgefuse.compiler.trace.aten import MOST_FEATURES
-from edgefuse.compiler.trace.deferred import Deferred, computed, pending_value
+from edgefuse.compiler.trace.deferred import Deferred, computed, pending_value, pending_values
 from edgefuse.compiler.trace.formulas import UnsupportedError
 from edgefuse.compiler.trace.ids import Ids, hint, is_dense, label, labels, version_of
 from edgefuse.compiler.trace.lowering import lower
@@ -126,7 +126,7 @@ class Steps:
                 sizes = (x.shape[0], x.shape[-1], calls.WIDTHS[func](x, other))
                 num_edges, before, after = (hint(size) or 0 for size in sizes)
                 is_large = after > before and needs_blocks(num_edges, after, x.device)
-                if is_large or (after >= before and shared_bytes(x.device)):
+                if is_large or (after >= before and chip_of(x.device)):
                     return self._on_edges(x, func, args, kwargs)
         return None
 
@@ -212,10 +212,18 @@ class Steps:
         return lowered.container(handles) if lowered.container else handles[0]
 
     def _is_for_inductor(self, func: Any, signature: Signature) -> bool:
-        """A concatenation, a bias or a norm on the nodes, which it fuses with what follows."""
-        return self.pending.is_traced and (
-            name_of(func) in ("cat", "stack")
-            or any(each.requires_grad and axis is None for each, axis in signature.tensors)
+        """On the nodes, it fuses these with what follows: a concatenation, a bias or a norm, and
+        a narrow factor, such as a degree, of a wide tensor."""
+        if not self.pending.is_traced:
+            return False
+        widest = max(
+            value.step.size for value in pending_values(each for each, _ in signature.tensors)
+        )
+        return name_of(func) in ("cat", "stack") or any(
+            each.requires_grad
+            if axis is None
+            else math.prod(self._features(each, axis) or ()) > widest
+            for each, axis in signature.tensors
         )
 
     def _step(
