@@ -122,6 +122,11 @@ EF_INLINE float ef_log1p(float x) {
 }
 
 template <class Real>
+EF_INLINE Real ef_rsqrt(Real x) {
+  return 1 / ef_sqrt(x);
+}
+
+template <class Real>
 EF_INLINE Real ef_softplus(Real x) {
   return ef_maximum(x, Real(0)) + ef_log1p(ef_exp(-ef_abs(x)));
 }

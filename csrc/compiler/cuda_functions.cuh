@@ -41,6 +41,11 @@ EF_METHOD Real ef_sigmoid(Real x) {
 }
 
 template <class Real>
+EF_METHOD Real ef_rsqrt(Real x) {
+  return 1 / ef_sqrt(x);
+}
+
+template <class Real>
 EF_METHOD Real ef_softplus(Real x) {
   return ef_maximum(x, Real(0)) + ef_log1p(ef_exp(-ef_abs(x)));
 }
@@ -66,6 +71,8 @@ EF_METHOD float ef_sigmoid(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
   return result;
 }
+
+EF_METHOD float ef_rsqrt(float x) { return rsqrtf(x); }  // as in PyTorch; it has no branch
 
 // A third of the instructions. The polynomial is within 1e-7 of log1p, up to 1.
 EF_METHOD float ef_softplus(float x) {
@@ -140,12 +147,8 @@ EF_METHOD auto widened(const Vector<T, kCount>& vector, int step) {
   }
 }
 
-// Rounds to the type in memory.
 template <class T, class Real, int kCount>
-EF_METHOD void store(T* address, const Vector<Real, kCount>& vector) {
-  Vector<T, kCount> rounded;
-#pragma unroll
-  for (int k = 0; k < kCount; ++k) rounded.values[k] = narrow<T>(vector.values[k]);
+EF_METHOD Vector<T, kCount> narrowed(const Vector<Real, kCount>& vector) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (kSame<T, BFloat16Bits> && kCount % 2 == 0) {  // one instruction for each pair
     Vector<uint32_t, kCount / 2> pairs;
@@ -155,11 +158,18 @@ EF_METHOD void store(T* address, const Vector<Real, kCount>& vector) {
           : "=r"(pairs.values[k])
           : "f"(float(vector.values[2 * k + 1])), "f"(float(vector.values[2 * k])));
     }
-    *reinterpret_cast<Vector<uint32_t, kCount / 2>*>(address) = pairs;
-    return;
+    return __builtin_bit_cast(Vector<T, kCount>, pairs);
   }
 #endif
-  *reinterpret_cast<Vector<T, kCount>*>(address) = rounded;
+  Vector<T, kCount> rounded;
+#pragma unroll
+  for (int k = 0; k < kCount; ++k) rounded.values[k] = narrow<T>(vector.values[k]);
+  return rounded;
+}
+
+template <class T, class Real, int kCount>
+EF_METHOD void store(T* address, const Vector<Real, kCount>& vector) {
+  *reinterpret_cast<Vector<T, kCount>*>(address) = narrowed<T>(vector);
 }
 
 // An entry of a list. In an unrolled loop it is a constant, so that an array can be registers.

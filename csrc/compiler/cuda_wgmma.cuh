@@ -10,6 +10,14 @@ namespace edgefuse {
 // Call it between writing a tile and the barrier after which it is multiplied.
 EF_METHOD void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Four 8 x 8 matrices of halves. Each lane gives the address of one of their rows.
+EF_METHOD void store_matrices(void* row, const uint32_t* w) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+      : "memory");
+}
+
 template <int kCount>
 EF_METHOD void hold(float (&sums)[kCount]) {
 #pragma unroll
@@ -58,17 +66,25 @@ EF_METHOD void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
 
 // Of an operand that starts at a multiple of eight rows, and stays within its panel.
 template <class Tile>
-EF_METHOD uint64_t descriptor(uint32_t row, uint32_t column) {
-  constexpr uint64_t kSwizzle = 1ull << 62, kEightRows = 1024ull / 16 << 32, kUnused = 1 << 16;
-  const uint32_t place = column / 64 * Tile::kPanelBytes + row * 128 + column % 64 * 2;
-  return kSwizzle | kEightRows | kUnused | (shared_address(Tile::start()) + place) / 16;
-}
+struct Descriptor {
+  uint32_t start;
 
-// Where a thread's sum `k` lies in its unit.
-EF_METHOD int row_in_unit(int k) {
-  return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + k / 2 % 2 * 8;
-}
-EF_METHOD int column_in_unit(int k) { return k / 4 * 8 + threadIdx.x % 4 * 2 + k % 2; }
+  EF_METHOD Descriptor(uint32_t row, uint32_t column)
+      : start(shared_address(Tile::start()) / 16 + offset(row, column)) {}
+
+  EF_METHOD static uint32_t offset(uint32_t row, uint32_t column) {
+    return column / 64 * (Tile::kPanelBytes / 16) + row * 8 + column % 64 / 8;
+  }
+
+  EF_METHOD uint64_t moved(uint32_t rows, uint32_t columns) const {
+    constexpr uint64_t kSwizzle = 1ull << 62, kEightRows = 1024ull / 16 << 32;
+    constexpr uint32_t kUnusedStride = 1 << 16;
+    return kSwizzle | kEightRows | (start + (offset(rows, columns) | kUnusedStride));
+  }
+};
+
+// The first of the 16 rows of a unit that this warp has.
+EF_METHOD uint32_t row_in_unit() { return threadIdx.x % 128 / 32 * 16; }
 
 // The same in all lanes, which keeps the descriptors in uniform registers.
 EF_METHOD int warpgroup() { return __shfl_sync(0xffffffff, threadIdx.x / 128, 0); }
@@ -76,26 +92,31 @@ EF_METHOD int warpgroup() { return __shfl_sync(0xffffffff, threadIdx.x / 128, 0)
 // Y = X @ Matrix, or X @ Matrix.T.
 template <class X, class Y, class Matrix, bool kTransposed, int kThreads, int kN>
 EF_METHOD void multiply_tiles() {
+  using T = typename X::Item;
   constexpr int kAcross = ceil_div(Y::kWidth, kN), kUnits = kAcross * (X::kRows / 64);
   const int group = warpgroup();
 #pragma unroll
-  for (int first = 0; first < kUnits; first += kThreads / 128) {
-    const int unit = first + group, row = unit / kAcross * 64, column = unit % kAcross * kN;
+  for (int done = 0; done < kUnits; done += kThreads / 128) {
+    const uint32_t unit = done + group, row = unit / kAcross * 64, column = unit % kAcross * kN;
     if (kUnits % (kThreads / 128) && unit >= kUnits) break;
+    const Descriptor<X> x(row, 0);
+    const Descriptor<Matrix> matrix(kTransposed ? column : 0, kTransposed ? 0 : column);
     float sums[kN / 2] = {};
     begin_steps(sums);
 #pragma unroll
     for (int inner = 0; inner < X::kWidth; inner += 16) {
-      const uint64_t matrix =
-          kTransposed ? descriptor<Matrix>(column, inner) : descriptor<Matrix>(inner, column);
-      wgmma<kSame<typename X::Item, BFloat16Bits>, false, !kTransposed>(
-          sums, descriptor<X>(row, inner), matrix);
+      wgmma<kSame<T, BFloat16Bits>, false, !kTransposed>(
+          sums, x.moved(0, inner), kTransposed ? matrix.moved(0, inner) : matrix.moved(inner, 0));
     }
     end_steps(sums);
 #pragma unroll
-    for (int k = 0; k < kN / 2; k += 2) {
-      store(Y::at(row + row_in_unit(k), column + column_in_unit(k)),
-            Vector<float, 2>{{sums[k], sums[k + 1]}});
+    for (int block = 0; block < kN / 16; ++block) {
+      Vector<float, 8> own;
+#pragma unroll
+      for (int k = 0; k < 8; ++k) own.values[k] = sums[8 * block + k];
+      const auto words = __builtin_bit_cast(Vector<uint32_t, 4>, narrowed<T>(own));
+      const uint32_t first = column + block * 16 + threadIdx.x % 32 / 16 * 8;
+      store_matrices(Y::at(row + row_in_unit() + threadIdx.x % 16, first), words.values);
     }
   }
 }
@@ -111,14 +132,15 @@ struct OuterProductsOfTiles {
     const int group = warpgroup();
 #pragma unroll
     for (int own = 0; own < kEach; ++own) {
-      const int unit = own * kGroups + group;
+      const uint32_t unit = own * kGroups + group;
       if (kUnits % kGroups && unit >= kUnits) break;
+      const Descriptor<X> x(0, unit / kAcross * 64);
+      const Descriptor<Y> y(0, unit % kAcross * kN);
       begin_steps(sums[own]);
 #pragma unroll
       for (int edge = 0; edge < X::kRows; edge += 16) {
-        wgmma<kSame<typename X::Item, BFloat16Bits>, true, true>(
-            sums[own], descriptor<X>(edge, unit / kAcross * 64),
-            descriptor<Y>(edge, unit % kAcross * kN));
+        wgmma<kSame<typename X::Item, BFloat16Bits>, true, true>(sums[own], x.moved(edge, 0),
+                                                                 y.moved(edge, 0));
       }
       end_steps(sums[own]);
     }
@@ -128,8 +150,9 @@ struct OuterProductsOfTiles {
 #pragma unroll
     for (int k = 0; k < kEach * kN / 2; ++k) {
       const int unit = k / (kN / 2) * kGroups + threadIdx.x / 128, place = k % (kN / 2);
-      const int row = unit / kAcross * 64 + row_in_unit(place);
-      const int column = unit % kAcross * kN + column_in_unit(place);
+      const int row =
+          unit / kAcross * 64 + row_in_unit() + threadIdx.x % 32 / 4 + place / 2 % 2 * 8;
+      const int column = unit % kAcross * kN + place / 4 * 8 + threadIdx.x % 4 * 2 + place % 2;
       if (row < X::kWidth && column < Y::kWidth)
         matrix[row * Y::kWidth + column] = sums[k / (kN / 2)][place];
     }

@@ -106,6 +106,16 @@ static void load_matrices(uint32_t* words, const void* row) {
   __syncwarp(~0u);
 }
 
+static void store_matrices(void* row, const uint32_t* words) {
+  const int lane = threadIdx.x % 32;
+  emulation::Thread* const warp = emulation::threads + threadIdx.x - lane;
+  warp[lane].row = static_cast<const char*>(row);
+  __syncwarp(~0u);
+  for (int k = 0; k < 4; ++k)
+    std::memcpy((char*)warp[k * 8 + lane / 4].row + lane % 4 * 4, words + k, 4);
+  __syncwarp(~0u);
+}
+
 template <int kItemSize, bool kIsBFloat16>
 static void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
   using namespace edgefuse;

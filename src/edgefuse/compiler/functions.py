@@ -62,6 +62,7 @@ FUNCTIONS = {
         True,
     ),
     "sqrt": _costly("sqrt", lambda g, y, x: g / (y * 2)),
+    "rsqrt": _costly("rsqrt", lambda g, y, x: g * -0.5 * (y * y * y)),
     "exp": _costly("exp", lambda g, y, x: g * y),
     "expm1": _costly("expm1", lambda g, y, x: g * (y + 1)),
     "log": _costly("log", lambda g, y, x: g / x),

@@ -13,7 +13,6 @@ _THREADS_OF_AN_SM = 512
 """Each then has 128 registers."""
 _LIGHT = (2, 4, 256)
 _HEAVY = (1, 8, 128)
-_WGMMA = 1
 
 
 class Resident(NamedTuple):
@@ -51,8 +50,13 @@ def has_sums(chain: Chain) -> bool:
     return any(node.op == "outer" for node in chain.products)
 
 
-def bytes_in_flight(chain: Chain) -> int:
-    return (_HEAVY if has_sums(chain) else _LIGHT)[2]
+def suits_wgmma(chain: Chain, chip: Chip) -> bool:
+    return chip.has_wgmma and all(node.attr.dtype.itemsize == 2 for node in chain.products)
+
+
+def bytes_in_flight(chain: Chain, chip: Chip) -> int:
+    """Of the rows that a lane has gathered and not yet used: what its registers have room for."""
+    return (_HEAVY if has_sums(chain) else _LIGHT)[2] // (1 if suits_wgmma(chain, chip) else 2)
 
 
 def layouts(chain: Chain, chip: Chip) -> Iterator[Layout]:
@@ -65,7 +69,7 @@ def layouts(chain: Chain, chip: Chip) -> Iterator[Layout]:
         for height in (max(threads // threads_per_row, UNIT_ROWS), UNIT_ROWS)
     ]
     places = _allocate(chain)
-    if _WGMMA and chip.has_wgmma and all(node.attr.dtype.itemsize == 2 for node in chain.products):
+    if suits_wgmma(chain, chip):
         yield from (Layout(True, *shape, places, _residents(chain)) for shape in shapes)
     for shape in (*shapes, (1, 512, 32), (1, 512, 16), (1, 128, 16), (1, 32, 16)):
         yield Layout(False, *shape, places, {})

@@ -8,7 +8,6 @@ from edgefuse.compiler.codegen.emit_stage import StageEmitter
 from edgefuse.compiler.codegen.work import Chain, Pass
 from edgefuse.compiler.ir import Node
 
-_EARLY = 1
 _RESERVED_BYTES = 1024
 """By the system, for each block."""
 
@@ -24,7 +23,7 @@ class ChainEmitter:
         self._tiles = {tile: f"Tile{k}" for k, tile in enumerate(tiles)}
         self._ids: list[int] = []
         self.stages = [
-            StageEmitter(stage, self._tiles, self._ids, bytes_in_flight(chain))
+            StageEmitter(stage, self._tiles, self._ids, bytes_in_flight(chain, chip))
             for stage in chain.stages
         ]
         self._definitions = [stage.definitions() for stage in self.stages]
@@ -129,19 +128,22 @@ class ChainEmitter:
         steps: list[list[str]] = []
         for stage, products in self.chain.phases:
             if stage:
-                k = self.chain.stages.index(stage)
-                gather = f"work{k}.gather(tile);"
-                if steps and _EARLY:
+                gather = f"work{self.chain.stages.index(stage)}.gather(tile);"
+                if steps and self.layout.has_wgmma:  # which leaves the registers free
                     steps[-1].insert(0, gather)
-                steps.append([gather] * (not ((k == 0) < _EARLY)) + self._stage(stage))
+                    steps.append(self._stage(stage))
+                else:
+                    steps.append([gather, *self._stage(stage)])
             if products:
-                steps.append([*map(self._product, products), *self.products.barrier])
-        steps[-2] = self._before_barrier(steps[-2], "await_copies();")
-        if _EARLY > 1:
-            steps[-1].insert(0, "work0.gather(next);")
+                # Only a product's result that is an operand as it stands needs to be published.
+                feeds = any(
+                    node in other.args for node in products for other in self.chain.products
+                )
+                barrier = self.products.barrier if feeds else ["__syncthreads();"]
+                steps.append([*map(self._product, products), *barrier])
+        steps[-1].insert(steps[-1].index("__syncthreads();"), "await_copies();")
         size = len(self._ids) * self.layout.height
         return [
-            *(["work0.gather(tile);"] if _EARLY > 1 else []),
             "#pragma unroll 1",
             f"for (int turn = {size}; tile.has(0); turn = -turn) {{",
             "  const TileOfEdges next{tile.first + gridDim.x * kRows, tile.last, tile.ids + turn};",
@@ -149,10 +151,6 @@ class ChainEmitter:
             "  tile = next;",
             "}",
         ]
-
-    def _before_barrier(self, lines: list[str], line: str) -> list[str]:
-        place = lines.index("__syncthreads();")
-        return [*lines[:place], line, *lines[place:]]
 
     def _stage(self, stage: Pass) -> list[str]:
         tiles = [self._tiles[each] for each in stage.stores if each.is_tile]

@@ -311,7 +311,7 @@ class Restater(TorchDispatchMode):
         groups = self._groups(x, range(-len(shape), 0))
         centred = self._centred(x, groups)
         variance = ir.fold_groups(centred * centred, groups) / groups.shape[1]
-        result = centred * self._to_each(1 / apply("sqrt", variance + eps), groups)
+        result = centred * self._to_each(apply("rsqrt", variance + eps), groups)
         result = result if weight is None else result * self._broadcast(weight, row_shape(x))
         return result if bias is None else result + self._broadcast(bias, row_shape(x))
 
@@ -328,7 +328,7 @@ class Restater(TorchDispatchMode):
         )
         assert mean
         assert variance
-        result = (self.nodes[x] - mean) * (1 / apply("sqrt", variance + eps)) * (weight or 1)
+        result = (self.nodes[x] - mean) * apply("rsqrt", variance + eps) * (weight or 1)
         return result + bias if bias else result
 
     def aten_linalg_cross(self, out: Tensor, a: Tensor, b: Tensor, dim: int = -1) -> Node:

@@ -49,7 +49,7 @@ POWERS: dict[float, Callable[[Node], Node]] = {
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
     0.5: lambda x: apply("sqrt", x),
-    -0.5: lambda x: 1 / apply("sqrt", x),
+    -0.5: lambda x: apply("rsqrt", x),
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }
@@ -92,7 +92,6 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {
     "div": _divide,
     "pow": power,
     "reciprocal": POWERS[-1],
-    "rsqrt": POWERS[-0.5],
     "addcmul": lambda x, a, b, value=1: x + a * b * value,
     "addcdiv": lambda x, a, b, value=1: x + a / b * value,
     "lerp": lambda start, end, weight: start + (end - start) * weight,
