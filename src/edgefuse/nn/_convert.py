@@ -7,8 +7,9 @@ from torch.nn import Module
 from torch_geometric import nn as pyg
 from torch_geometric.nn import Aggregation, MessagePassing
 
+from edgefuse.nn import _hgt  # noqa: F401  (it adds its layer to REPLACEMENTS)
 from edgefuse.nn._base import REPLACEMENTS, FusedLayer
-from edgefuse.nn._heterogeneous import HeteroConv
+from edgefuse.nn._heterogeneous import HeteroConv, is_from_to_hetero, share_relations
 from edgefuse.nn._relational import HeteroLinear
 from edgefuse.nn._scan import scatters
 from edgefuse.nn._watched import (
@@ -59,6 +60,8 @@ def accelerate(model: Model, *, optimize: bool = False) -> Model:
             module.__class__ = _PLAIN_REPLACEMENTS[type(module)]
         if optimize and isinstance(module, FusedLayer):
             module._optimizes = True
+    for module in filter(is_from_to_hetero, model.modules()):
+        share_relations(module)
     watched = [module for module in model.modules() if _needs_the_compiler(module)]
     for module in watched:
         watch_module(module, optimize)

@@ -1,243 +1,191 @@
-"""Layers over several types of nodes, which run all their relations as one block graph."""
+"""`HeteroConv` and `to_hetero` models, which have a layer for each relation."""
 
-import functools
+import copy
 import itertools
+import operator
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
+from torch.fx.graph_module import _forward_from_src
+from torch.nn import Module
 from torch_geometric import nn as pyg
+from torch_geometric.nn.conv import hetero_conv
+from torch_geometric.nn.to_hetero_transformer import get_dict
 
-from edgefuse import ops
-from edgefuse.compiler.trace.watch import why_not_watched
-from edgefuse.context import is_intercepted
-from edgefuse.graph import cached_graph
-from edgefuse.graph.store import outside_inference_mode
-from edgefuse.nn._aggregating import GraphConv, SAGEConv
-from edgefuse.nn._base import FusedLayer, plain_parameters
 from edgefuse.nn._patches import StockCode
-from edgefuse.nn._relational import (
-    HeteroLinear,
-    is_plain,
-    times_matrix_of_type,
-    why_no_typed_product,
-)
-from edgefuse.nn._watched import call_fused
+from edgefuse.nn._relations import SHARING_LAYERS, Relation, convolve_together
+from edgefuse.nn._scripting import swap_class_while_scripting
 
-__all__ = ["HGTConv", "HeteroConv"]
-
-
-def _starts(counts: Sequence[int]) -> list[int]:
-    return list(itertools.accumulate(counts, initial=0))[:-1]
-
-
-@functools.lru_cache(maxsize=256)
-def _on_device(numbers: Any, device: torch.device) -> Tensor:
-    """Kept, since a CUDA graph cannot record a copy from the host."""
-    return outside_inference_mode(lambda: torch.tensor(numbers, device=device))
-
-
-def _runs(columns: Sequence[Sequence[int]], counts: Sequence[int], device: torch.device) -> Tensor:
-    """A row for each of `columns`, in which each of its numbers is repeated by its count."""
-    numbers = tuple(map(tuple, (*columns, counts)))
-    table = (
-        torch.tensor(numbers, device=device) if is_intercepted() else _on_device(numbers, device)
-    )
-    return table[:-1].repeat_interleave(table[-1], dim=1, output_size=sum(counts))
-
-
-def _is_unobserved(module: torch.nn.Module) -> bool:
-    """Whether a call of it would run no hook of its own and no patch."""
-    forward = module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module)
-    return not (forward or module._backward_pre_hooks or module._backward_hooks)
-
-
-def _are_edge_lists(values: Any) -> bool:
-    return len(values) > 0 and all(
-        is_plain(each) and each.dim() == 2 and len(each) == 2 and each.dtype == torch.int64
-        for each in values
-    )
-
-
-def _transform_by_relation(rows: Tensor, types: Tensor, *pairs: Tensor) -> list[Tensor]:
-    return [
-        times_matrix_of_type(x.index_select(0, rows), weight, types)
-        for x, weight in (pairs[:2], pairs[2:])
-    ]
-
-
-class HGTConv(FusedLayer, pyg.HGTConv):
-    # propagate_type: (k: Tensor, q: Tensor, v: Tensor, edge_attr: Tensor)
-
-    _is_attention = True
-
-    def forward(self, x_dict: dict[str, Tensor], edge_index_dict: Any) -> dict[str, Tensor]:
-        if reason := self._why_dicts(x_dict, edge_index_dict):
-            return self._fall_back(reason, x_dict, edge_index_dict)
-        projected = self.kqv_lin(x_dict)
-        sizes = {name: len(each) for name, each in projected.items()}
-        attended = self._attend(torch.cat(list(projected.values())), sizes, edge_index_dict)
-        parts = zip(sizes, F.gelu(attended).split(list(sizes.values())), strict=True)
-        outputs = self.out_lin({name: x for name, x in parts if name in self.dst_node_types})
-        results = {}
-        for name in sizes:
-            if name in self.dst_node_types:
-                out, x = outputs[name], x_dict[name]
-                if out.shape[-1] == x.shape[-1]:
-                    share = self.skip[name].sigmoid()
-                    out = share * out + (1 - share) * x
-                results[name] = out
-        return results
-
-    def _attend(self, projected: Tensor, sizes: dict[str, int], edges: Any) -> Tensor:
-        """The keys and values have a row for each relation and each node of its source type."""
-        device, heads, width = projected.device, self.heads, self.out_channels // self.heads
-        key, query, value = projected.view(-1, 3, heads, width).unbind(1)
-        first_node = dict(zip(sizes, _starts(list(sizes.values())), strict=True))
-        counts = [sizes[relation[0]] for relation in edges]
-        first_row = _starts(counts)
-        shifts = [first_node[each[0]] - row for each, row in zip(edges, first_row, strict=True)]
-        types, rows = _runs([range(len(edges)), shifts], counts, device)
-
-        present = [self.edge_types_map[relation] for relation in edges]
-        of_key, of_value = (
-            linear.weight.view(heads, -1, width, width).transpose(0, 1)
-            for linear in (self.k_rel, self.v_rel)
-        )
-        if len(present) < len(self.edge_types):
-            (chosen,) = _runs([present], [1] * len(present), device)
-            of_key, of_value = of_key[chosen], of_value[chosen]
-        priors = torch.cat([self.p_rel["__".join(relation)] for relation in edges])
-        of_key = of_key * priors[..., None, None]
-        rows = rows + torch.arange(len(rows), device=device)
-        key, value = call_fused(
-            self, _transform_by_relation, rows, types, key, of_key, value, of_value
-        )
-
-        lists = list(edges.values())
-        first_ends = [first_row, [first_node[relation[-1]] for relation in edges]]
-        offsets = _runs(first_ends, [each.shape[1] for each in lists], device)
-        graph = cached_graph(torch.cat(lists, dim=1) + offsets, len(key), len(query), lists[0])
-        return ops.dot_attention(graph, query, key, value).flatten(1)
-
-    def _why_dicts(self, x_dict: Any, edges: Any) -> str | None:
-        if not _are_edge_lists(edges.values()):
-            return "the edges are not tensors of shape [2, E]"
-        first = next(iter(edges.values()))
-        if why := self._why_unfused(self.k_rel.weight.new_empty(0, 0), first):
-            return why
-        if self.flow != "source_to_target" or not all(
-            is_plain(x) and x.dim() == 2 for x in x_dict.values()
-        ):
-            return "the flow is reversed, or the features are not matrices"
-        order = [self.edge_types_map[relation] for relation in edges]
-        if order != sorted(order):
-            return "the relations are not in the order of the metadata"
-        if not all(type(x) is HeteroLinear and _is_unobserved(x) for x in (self.k_rel, self.v_rel)):
-            return "`k_rel` or `v_rel` is hooked or replaced"
-        if sum(len(x_dict[relation[0]]) for relation in edges) == 0:
-            return "no relation has a source"
-        by_relation = self.k_rel.weight.view(len(self.edge_types), -1)
-        return why_no_typed_product(by_relation, first.new_empty(1))
-
-    def _compiler_takes(self, reason: str) -> bool:
-        return True
-
-
-def _linear_maps(conv: Any, x_src: Any, x_dst: Any, edge_index: Tensor) -> Any:
-    """The weight and bias for its neighbours, and its root's weight, if it does no more."""
-    if type(conv) is SAGEConv and conv.root_weight and not (conv.project or conv.normalize):
-        parameters = plain_parameters(conv.lin_l, conv.lin_r)
-    elif type(conv) is GraphConv:
-        parameters = plain_parameters(conv.lin_rel, conv.lin_root)
-    else:
-        return None
-    is_usual = all(is_plain(x) and x.dim() == 2 for x in (x_src, x_dst))
-    is_usual = is_usual and conv.flow == "source_to_target" and _is_unobserved(conv)
-    if not (parameters and is_usual) or conv._why_unfused(x_src, edge_index):
-        return None
-    (weight, bias), (root, root_bias) = parameters
-    is_alike = (weight.shape[1], root.shape[1]) == (x_src.shape[1], x_dst.shape[1])
-    return (weight, bias, root) if is_alike and root_bias is None else None
+__all__ = ["HeteroConv"]
 
 
 class HeteroConv(pyg.HeteroConv):
-    """Relations that all have a `SAGEConv` or a `GraphConv` share one aggregation."""
-
-    _stock_code = StockCode([(pyg.HeteroConv, "forward", pyg.HeteroConv)])
+    _stock_code = StockCode(
+        [(pyg.HeteroConv, "forward", pyg.HeteroConv), (hetero_conv, "group", hetero_conv)]
+    )
 
     def forward(self, *args_dict: Any, **kwargs_dict: Any) -> dict[str, Tensor]:
-        is_usual = len(args_dict) == 2 and not kwargs_dict and self.aggr in ("sum", "mean")
-        if is_usual and not self._stock_code.replaced():
+        if len(args_dict) == 2 and not kwargs_dict and not self._stock_code.replaced():
             results = self._all_at_once(*args_dict)
             if results is not None:
                 return results
         return super().forward(*args_dict, **kwargs_dict)
 
     def _all_at_once(self, xs: Any, edges: Any) -> dict[str, Tensor] | None:
-        convs = {key: conv for key, conv in self.convs.items() if key in edges}
-        lists = [edges[key] for key in convs]
-        if len(convs) < 2 or not _are_edge_lists(lists) or why_not_watched(lists[0].device):
+        is_summed = self.aggr in ("sum", "mean")
+        relations: list[Relation] = []
+        arriving: dict[str, list[int]] = {}
+        for key, conv in self.convs.items():
+            if key in xs:
+                return None
+            if key in edges:
+                numbers = arriving.setdefault(key[-1], [])
+                numbers.append(list(arriving).index(key[-1]) if is_summed else len(relations))
+                relations.append(Relation(conv, key[0], key[-1], edges[key], numbers[-1]))
+        widened = []
+        if self.aggr == "sum" and torch.is_autocast_enabled("cuda"):  # PyG's sum is then in fp32
+            widened = [
+                numbers[0]
+                for name, numbers in arriving.items()
+                if len(numbers) > 1 and getattr(xs.get(name), "is_cuda", False)
+            ]
+        outputs = convolve_together(relations, xs, widened)
+        if outputs is None:
             return None
-        maps = {
-            key: _linear_maps(conv, xs.get(key[0]), xs.get(key[-1]), edges[key])
-            for key, conv in convs.items()
-        }
-        if any(each is None for each in maps.values()):
-            return None
-        kinds = {
-            (conv._reduction(), xs[key[0]].shape[1], xs[key[0]].dtype, xs[key[0]].device)
-            for key, conv in convs.items()
-        }
-        if len(kinds) > 1:
-            return None
-        arriving: dict[str, list[Any]] = {}
-        for key in convs:
-            arriving.setdefault(key[-1], []).append(key)
-        neighbours = _aggregate(xs, edges, arriving, kinds.pop()[0])
-        if neighbours is None:
-            return None
-
         results = {}
-        for (name, keys), aggregated in zip(arriving.items(), neighbours, strict=True):
-            weight = torch.stack([maps[key][0] for key in keys]).transpose(0, 1).flatten(1)
-            biases = [maps[key][1] for key in keys if maps[key][1] is not None]
-            root = torch.stack([maps[key][2] for key in keys]).sum(0)
-            out = F.linear(aggregated.view(len(xs[name]), weight.shape[1]), weight)
-            out = out + F.linear(xs[name], root, torch.stack(biases).sum(0) if biases else None)
-            if len(keys) > 1:  # on a GPU, autocast makes that sum in fp32
-                out = out.unsqueeze(0).sum(0) if torch.is_autocast_enabled() else out
-                out = out / len(keys) if self.aggr == "mean" else out
+        for name, numbers in arriving.items():
+            out = outputs[numbers[0]]
+            if not is_summed:
+                out = hetero_conv.group([outputs[k] for k in numbers], self.aggr)
+            elif self.aggr == "mean" and len(numbers) > 1:
+                out = out / len(numbers)
             results[name] = out
         return results
 
 
-def _aggregate(xs: Any, edges: Any, arriving: dict[str, list[Any]], reduce: str) -> Any:
-    """For each type of node, a row for each node and each relation that arrives there.
+class HeteroModule(fx.GraphModule):
+    """A `to_hetero` model whose `forward` runs each layer's relations together.
 
-    None if an id is out of range, so that the relation's own layer can name it.
+    Its `graph` and `code` stay as PyG wrote them, for pickles, TorchScript and other transforms.
     """
-    keys = [key for each in arriving.values() for key in each]
-    sources = {key[0]: xs[key[0]] for key in keys}
-    first_node = dict(zip(sources, _starts([len(x) for x in sources.values()]), strict=True))
-    counts = [len(xs[name]) * len(each) for name, each in arriving.items()]
-    first_row = dict(zip(arriving, _starts(counts), strict=True))
-    columns = [
-        [first_node[key[0]] for key in keys],
-        [first_row[key[-1]] + arriving[key[-1]].index(key) for key in keys],
-        [1] * len(keys),
-        [len(arriving[key[-1]]) for key in keys],
-        [len(xs[key[0]]) for key in keys],
-        [len(xs[key[-1]]) for key in keys],
-    ]
-    lists, x = [edges[key] for key in keys], torch.cat(list(sources.values()))
-    offsets, strides, limits = _runs(columns, [each.shape[1] for each in lists], x.device).split(2)
-    ids = torch.cat(lists, dim=1)
-    ids = torch.where((ids >= 0) & (ids < limits), torch.addcmul(offsets, ids, strides), -1)
-    try:
-        graph = cached_graph(ids, len(x), sum(counts), lists[0])
-    except ValueError:
+
+    _as_written: ClassVar[Any]
+
+    def recompile(self) -> Any:
+        written = super().recompile()
+        kind = type(self)  # each `GraphModule` has a class of its own
+        kind._as_written = kind.forward
+        code = _with_shared_calls(self).python_code(root_module="self")
+        kind.forward = _forward_from_src(code.src, code.globals)
+        return written
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, super().__reduce__()
+
+    def __prepare_scriptable__(self) -> Module:
+        plain: Any = type(fx.GraphModule.__new__(fx.GraphModule))
+        plain.forward = type(self)._as_written
+        swap_class_while_scripting(self, plain)
+        return self
+
+
+def is_from_to_hetero(module: Any) -> bool:
+    is_plain = type(module).__bases__ == (fx.GraphModule,)
+    return is_plain and any(node.target is get_dict for node in module.graph.nodes)
+
+
+def share_relations(module: Any) -> Any:
+    kind = type(HeteroModule.__new__(HeteroModule))
+    kind.__name__, module.__class__ = type(module).__name__, kind
+    module.recompile()
+    return module
+
+
+def _restore(load: Any, arguments: Any) -> Module:
+    """Pickles name this function."""
+    return share_relations(load(*arguments))
+
+
+def _with_shared_calls(module: fx.GraphModule) -> fx.Graph:
+    """`to_hetero` writes a layer as a call for each relation, and then sums by destination."""
+    graph = copy.deepcopy(module.graph)
+    run: list[fx.Node] = []
+    targets: set[Any] = set()
+    for node in list(graph.nodes):
+        layer = _layer_of(module, node)
+        if run and (layer != _layer_of(module, run[0]) or node.target in targets):
+            _share(graph, run)
+            run, targets = [], set()
+        if layer is not None:
+            run.append(node)
+            targets.add(node.target)
+    return graph
+
+
+def _layer_of(module: fx.GraphModule, node: fx.Node) -> str | None:
+    """The name of the dictionary of layers, if the node calls one with features and edges alone."""
+    if node.op != "call_module" or len(node.args) < 2:
         return None
-    return ops.aggregate(graph, x, reduce).split(counts)
+    if any(each is not None for each in (*node.args[2:], *node.kwargs.values())):
+        return None
+    ends, name = _ends(node), str(node.target)
+    is_usual = len(ends) == 2 and all(isinstance(each, fx.Node) for each in (*ends, node.args[1]))
+    is_ours = type(module.get_submodule(name)) in SHARING_LAYERS
+    return name.rpartition(".")[0] if is_usual and is_ours else None
+
+
+def _ends(call: fx.Node) -> Any:
+    x = call.args[0]
+    return x if isinstance(x, tuple) else (x, x)
+
+
+def _share(graph: fx.Graph, calls: list[fx.Node]) -> None:
+    if len(calls) < 2 or any(each in calls for call in calls for each in call.all_input_nodes):
+        return
+    sums, replaced, node = {call: [call] for call in calls}, list(calls), calls[-1].next
+    while node.target is torch.add and not node.kwargs and _adds_up(node, sums):
+        sums[node] = [call for each in node.all_input_nodes for call in sums.pop(each)]
+        replaced.append(node)
+        node = node.next
+    output = {call: k for k, summed in enumerate(sums.values()) for call in summed}
+    xs = list(dict.fromkeys(itertools.chain(*map(_ends, calls))))
+    ends = [(*map(xs.index, _ends(call)), output[call]) for call in calls]
+    with graph.inserting_before(calls[0]):
+        convs = [graph.create_node("get_attr", call.target) for call in calls]
+        edges = [call.args[1] for call in calls]
+        shared = graph.call_function(_convolve, (convs, xs, edges, ends))
+        for k, total in enumerate(sums):
+            total.replace_all_uses_with(graph.call_function(operator.getitem, (shared, k)))
+    for node in reversed(replaced):
+        graph.erase_node(node)
+
+
+def _adds_up(node: fx.Node, sums: dict[fx.Node, list[fx.Node]]) -> bool:
+    """Whether it adds two sums at one destination, which nothing else reads."""
+    terms = node.all_input_nodes
+    if len(terms) != 2 or not all(each in sums and len(each.users) == 1 for each in terms):
+        return False
+    return len({_ends(sums[each][0])[1] for each in terms}) == 1
+
+
+def _convolve(convs: Any, xs: Any, edges: Any, ends: Any) -> Sequence[Tensor]:
+    """`ends` has the numbers of each relation's source, target and output."""
+    relations = [
+        Relation(conv, source, target, each, output)
+        for conv, each, (source, target, output) in zip(convs, edges, ends, strict=True)
+    ]
+    outputs = convolve_together(relations, dict(enumerate(xs)))
+    if outputs is not None:
+        return outputs
+    queues: list[Any] = [deque() for _ in {each.output for each in relations}]
+    for conv, source, target, each, output in relations:
+        queues[output].append(
+            conv(xs[source] if source == target else (xs[source], xs[target]), each)
+        )
+    for queue in queues:
+        while len(queue) > 1:  # in PyG's order
+            queue.append(torch.add(queue.popleft(), queue.popleft()))
+    return [queue[0] for queue in queues]

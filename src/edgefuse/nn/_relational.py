@@ -1,4 +1,4 @@
-"""Layers with a matrix for each type, restated as one gather, one typed product and one scatter.
+"""Layers with a matrix for each type, which multiply for all types at once.
 
 PyG loops over the types with masks, which no recorder can mend.
 """
@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric import nn as pyg
 
+from edgefuse import ops
 from edgefuse.compiler.trace.aten import MOST_FEATURES
-from edgefuse.compiler.trace.deferred import Deferred
+from edgefuse.compiler.trace.deferred import Deferred, computed
 from edgefuse.compiler.trace.watch import why_not_watched
 from edgefuse.context import is_tracing
-from edgefuse.graph.capture import current_capture
+from edgefuse.graph import Graph, cached_graph
 from edgefuse.nn._base import FusedLayer
+from edgefuse.nn._pairs import Pairs, derived_from, plan_pairs, product_dtype
 from edgefuse.nn._patches import StockCode
 from edgefuse.nn._scripting import swap_class_while_scripting
 from edgefuse.nn._watched import call_fused
@@ -23,23 +25,10 @@ from edgefuse.nn._watched import call_fused
 __all__ = ["FastRGCNConv", "HeteroLinear", "RGCNConv"]
 
 
-def times_matrix_of_type(x: Tensor, weight: Tensor, types: Tensor) -> Tensor:
-    """`weight` is [types, in, out], or [types, blocks, in / blocks, out / blocks]."""
-    if len(weight) == 1:
-        return torch.einsum("e...i,...io->e...o", x.view(len(x), *weight.shape[1:-1]), weight[0])
-    matrices = weight.index_select(0, types)
-    return (x.view(len(x), *weight.shape[1:-2], 1, -1) @ matrices).squeeze(-2)
-
-
-def why_no_typed_product(weight: Tensor, types: Any) -> str | None:
-    """As written, it would gather a matrix for each row."""
+def _why_types(types: Any) -> str | None:
     if not is_plain(types) or types.dim() != 1 or types.dtype not in (torch.int32, torch.int64):
         return "the types are not a vector of ids"
-    if len(types) == 0:
-        return "there is nothing to multiply"
-    if weight.shape[1:].numel() > MOST_FEATURES:
-        return f"a type's matrix has over {MOST_FEATURES:,} entries"
-    return why_not_watched(weight.device)
+    return why_not_watched(types.device) if len(types) else "there is nothing to multiply"
 
 
 def is_plain(value: Any) -> bool:
@@ -59,64 +48,82 @@ def _why_unfused(layer: Any, x: Any, edge_index: Any, edge_type: Any) -> str | N
         return "the flow is reversed"
     if x is not None and any(each.dim() != 1 + has_features for each in ends):
         return f"x has {ends[0].dim()} dimensions"
-    stand_in = layer.weight.new_empty(0, 0)
-    if why := layer._why_unfused(stand_in, edge_index):
+    if why := layer._why_unfused(layer.weight.new_empty(0, 0), edge_index):
         return why
     if layer._reduction() not in ("sum", "mean"):
         return f"the {layer._reduction()} of each relation has no fused kernel"
-    return why_no_typed_product(layer.weight if has_features else stand_in, edge_type)
+    return _why_types(edge_type)
 
 
-def _count_alike(destinations: Tensor, types: Tensor, num_types: int) -> Tensor:
-    """For each edge, how many have its destination and its type, with no table of those."""
-    pairs, order = (destinations.long() * num_types + types).sort()
-    counts = torch.searchsorted(pairs, pairs, right=True) - torch.searchsorted(pairs, pairs)
-    return torch.empty_like(counts).scatter_(0, order, counts)
+def _forward(layer: Any, x: Any, edge_index: Any, edge_type: Any) -> Tensor:
+    if reason := _why_unfused(layer, x, edge_index, edge_type):
+        return layer._fall_back(reason, x, edge_index, edge_type)
+    if not torch.compiler.is_dynamo_compiling():
+        x, edge_index, edge_type = computed((x, edge_index, edge_type))
+    num_types = layer.num_relations
+    try:  # as a graph, the types are checked, and compared with those of earlier calls
+        types = cached_graph(edge_type.expand(2, -1), num_types, num_types)
+    except ValueError:  # PyG's loop skips such edges
+        return layer._fall_back("an edge's type is out of range", x, edge_index, edge_type)
+    return _convolve(layer, x, edge_index, types)
 
 
-def _convolve(layer: Any, x: Any, edge_index: Tensor, types: Tensor, is_fast: bool) -> Tensor:
-    weight, num_types, (src, dst) = layer.weight, layer.num_relations, edge_index
+def _convolve(layer: Any, x: Any, edge_index: Tensor, types: Graph) -> Tensor:
+    weight, root, bias = layer.weight, layer.root, layer.bias
+    is_fast = isinstance(layer, pyg.FastRGCNConv)
     if x is None:
         x = torch.arange(layer.in_channels_l, device=weight.device)
     x_src, x_dst = x if isinstance(x, tuple) else (x, x)
     if layer.num_bases is not None:
-        weight = (layer.comp @ weight.flatten(1)).view(num_types, *weight.shape[1:])
+        weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+    graph = cached_graph(edge_index, len(x_src), len(x_dst))
+    pairs = derived_from([graph, types], Pairs, lambda: _plan(graph, types))
 
-    has_features = x_src.is_floating_point()
-    rows = (
-        x_src.index_select(0, src)
-        if has_features
-        else weight[types, src if is_fast else x_src[src]]
-    )
-    if layer._reduction() == "mean":  # before the product, or an fp16 gradient would underflow
-        exact = torch.promote_types(rows.dtype, torch.float32)
-        shares = _count_alike(dst, types, num_types).to(exact).reciprocal()
-        rows = (rows * shares.unsqueeze(1)).to(rows.dtype)
-    messages = times_matrix_of_type(rows, weight, types).flatten(1) if has_features else rows
-    dtype = messages.dtype
-    dtype = dtype if is_fast else torch.promote_types(dtype, torch.get_default_dtype())
-    messages = messages.to(torch.promote_types(dtype, torch.float32))
-    out = messages.new_zeros(len(x_dst), layer.out_channels).index_add(0, dst, messages).to(dtype)
+    if x_src.is_floating_point():
+        reduce = layer._reduction()
+        # Rounding a hub's large sum to bf16 would more than double PyG's error.
+        out = pairs.convolve(x_src, reduce, weight, None, in_fp32=reduce == "sum")
+        dtype = product_dtype(weight)
+    else:
+        src, dst = _ids(graph)
+        ids = src if is_fast else torch.arange(weight.shape[1], device=src.device)[x_src][src]
+        ids, table = ids.add(_ids(types)[0], alpha=weight.shape[1]), weight.flatten(0, 1)
+        lookup = cached_graph(torch.stack([ids, dst]), len(table), len(x_dst), edge_index)
+        shares = _shares(pairs.edges, table.dtype) if layer._reduction() == "mean" else None
+        out, dtype = ops.aggregate(lookup, table, edge_weight=shares), table.dtype
+    out = out.to(dtype if is_fast else torch.promote_types(dtype, torch.get_default_dtype()))
 
-    if layer.root is not None:
-        out = out + (x_dst @ layer.root if x_dst.is_floating_point() else layer.root[x_dst])
-    return out if layer.bias is None else out + layer.bias
+    if root is not None:
+        out = out + (x_dst @ root if x_dst.is_floating_point() else root[x_dst])
+    return out if bias is None else out + bias
+
+
+def _ids(graph: Graph) -> Tensor:
+    """Unlike `endpoints`, it keeps no copy."""
+    return graph._edge_list()[0].long()
+
+
+def _plan(graph: Graph, types: Graph) -> Pairs:
+    (src, dst), sizes = _ids(graph), (graph.num_src, graph.num_dst, types.num_dst)
+    return plan_pairs(src, dst, _ids(types)[0], sizes, min(len(src), sizes[1] * sizes[2]))
+
+
+def _shares(graph: Graph, dtype: torch.dtype) -> Tensor:
+    """Each edge's weight in the mean at its destination."""
+    dtype = torch.promote_types(dtype, torch.float32)
+
+    def build() -> Tensor:
+        ones = torch.ones(graph.num_edges, dtype=dtype, device=graph.device)
+        return ops.gather_destination(graph, ops.edge_sum(graph, ones)).reciprocal()
+
+    return graph.derived(("shares", dtype), build)
 
 
 class RGCNConv(FusedLayer, pyg.RGCNConv):
     # propagate_type: (x: Tensor, edge_type_ptr: OptTensor)
 
     def forward(self, x: Any, edge_index: Any, edge_type: Tensor | None = None) -> Tensor:
-        if reason := _why_unfused(self, x, edge_index, edge_type) or self._why_types(edge_type):
-            return self._fall_back(reason, x, edge_index, edge_type)
-        return call_fused(self, _convolve, self, x, edge_index, edge_type, False)
-
-    def _why_types(self, types: Any) -> str | None:
-        """PyG's loop skips edges of other types. Where nothing is read back, they are errors."""
-        if is_tracing() or current_capture(types.device):
-            return None
-        least, most = torch.stack(types.aminmax()).tolist()
-        return "an edge's type is out of range" if least < 0 or most >= self.num_relations else None
+        return _forward(self, x, edge_index, edge_type)
 
     def _compiler_takes(self, reason: str) -> bool:
         return False  # it would sort a new graph for each relation
@@ -126,16 +133,14 @@ class FastRGCNConv(FusedLayer, pyg.FastRGCNConv):
     # propagate_type: (x: Tensor, edge_type: OptTensor)
 
     def forward(self, x: Any, edge_index: Any, edge_type: Tensor | None = None) -> Tensor:
-        if reason := _why_unfused(self, x, edge_index, edge_type):
-            return self._fall_back(reason, x, edge_index, edge_type)
-        return call_fused(self, _convolve, self, x, edge_index, edge_type, True)
+        return _forward(self, x, edge_index, edge_type)
 
     def _compiler_takes(self, reason: str) -> bool:
         return True
 
 
 def _transform(x: Tensor, types: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = times_matrix_of_type(x, weight, types).to(x.dtype)
+    out = (x.unsqueeze(1) @ weight.index_select(0, types)).squeeze(1).to(x.dtype)
     return out if bias is None else (out + bias[types]).to(x.dtype)
 
 
@@ -149,7 +154,8 @@ class HeteroLinear(pyg.HeteroLinear):
         if (
             not is_usual
             or self._stock_code.replaced()
-            or why_no_typed_product(self.weight, type_vec)
+            or _why_types(type_vec)
+            or self.weight.shape[1:].numel() > MOST_FEATURES  # the compiler would gather them
             or (len(x), x.device) != (len(type_vec), type_vec.device)
             # PyG then takes the rows for sorted all the same.
             or (self.is_sorted and not is_tracing() and (type_vec[1:] < type_vec[:-1]).any())
