@@ -163,6 +163,17 @@ def test_to_hetero(make, aggr, own_calls):
     assert not own_calls
 
 
+@pytest.mark.parametrize("has_attributes", [False, True])
+def test_to_hetero_of_pygs_own_models(has_attributes, own_calls):
+    xs, edges = heterogeneous()
+    xs, edges = {name: xs[name] for name in "ab"}, dict(list(edges.items())[:3])
+    model = pyg.GAT(WIDTH, 8, 2, add_self_loops=False, edge_dim=3)
+    attributes = {key: torch.randn(each.shape[1], 3) for key, each in edges.items()}
+    others = (None, attributes) if has_attributes else ()
+    agree(pyg.to_hetero(model, (list(xs), list(edges))), (xs, edges, *others))
+    assert len(own_calls) == (2 * len(edges) if has_attributes else 0)
+
+
 def test_to_hetero_keeps_its_code_and_stays_shared_in_copies(own_calls):
     arguments = closed(*heterogeneous())
     theirs = to_hetero(*arguments)

@@ -9,7 +9,16 @@ import pickle
 
 import pytest
 import torch
-from support.typed_graphs import EDGES, NODES, PLANNED, WIDTH, relational, results, typed_case
+from support.typed_graphs import (
+    EDGES,
+    NODES,
+    PLANNED,
+    WIDTH,
+    agree,
+    relational,
+    results,
+    typed_case,
+)
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -168,6 +177,27 @@ def test_training_after_inference_and_in_a_checkpoint(name):
         ours(tree_map_only(torch.Tensor, torch.Tensor.double, arguments[0]), *arguments[1:])
     actual = results(ours, arguments, functools.partial(checkpoint, ours, use_reentrant=False))
     assert_close(actual[1:], results(theirs, arguments, theirs)[1:])
+
+
+class Pooled(torch.nn.Module):
+    """It gathers and scatters itself, so the layer within it runs under the compiler."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, *edges):
+        x = tree_map_only(torch.Tensor, lambda each: each[torch.arange(len(each)).flip(0)], x)
+        edges = tree_map_only(torch.Tensor, lambda e: e[..., torch.arange(e.shape[-1])], edges)
+        out = torch.cat(tree_leaves(self.layer(x, *edges)))
+        ids = torch.arange(200) % len(out)
+        return out.new_zeros(3, WIDTH).index_add(0, ids % 3, out[ids].tanh() * out[ids.flip(0)])
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_within_a_layer_of_ones_own(name):
+    layer, arguments = typed_case(name)
+    agree(Pooled(layer), arguments)
 
 
 def on(device, arguments):

@@ -59,7 +59,7 @@ def are_edge_lists(values: Iterable[Any], device: torch.device) -> bool:
     return all(
         is_plain(each)
         and each.shape[:-1] == (2,)
-        and each.dtype == torch.int64
+        and each.dtype in (torch.int32, torch.int64)
         and each.device == device
         for each in values
     )

@@ -9,9 +9,10 @@ from torch_geometric.nn import Aggregation, MessagePassing
 
 from edgefuse.nn import _hgt  # noqa: F401  (it adds its layer to REPLACEMENTS)
 from edgefuse.nn._base import REPLACEMENTS, FusedLayer
-from edgefuse.nn._heterogeneous import HeteroConv, is_from_to_hetero, share_relations
+from edgefuse.nn._heterogeneous import HeteroConv
 from edgefuse.nn._relational import HeteroLinear
 from edgefuse.nn._scan import scatters
+from edgefuse.nn._to_hetero import is_from_to_hetero, share_relations
 from edgefuse.nn._watched import (
     REPORTS,
     expect_fusion,

@@ -11,6 +11,7 @@ from torch_geometric import nn as pyg
 from edgefuse import ops
 from edgefuse.compiler.trace.deferred import computed
 from edgefuse.compiler.trace.watch import why_not_watched
+from edgefuse.graph import Graph
 from edgefuse.nn._base import FusedLayer, plain_parameters
 from edgefuse.nn._blocks import (
     Block,
@@ -22,7 +23,7 @@ from edgefuse.nn._blocks import (
     plan_blocks,
     small_graph,
 )
-from edgefuse.nn._pairs import Pairs, for_gathering, sum_along
+from edgefuse.nn._pairs import Pairs, for_gathering, graph_of, sum_along
 from edgefuse.nn._patches import StockCode
 from edgefuse.nn._relational import HeteroLinear, is_plain
 
@@ -38,10 +39,14 @@ class _Plan(NamedTuple):
     """A row of keys and values for each relation and each source of its edges."""
     nodes: Pairs
     """A row for each node, in tiles of one type."""
+    attention: Graph
+    """The edges, from the first kind of row to the second."""
 
 
 def _plan(graphs: Sequence[BlockGraph], ids: Sequence[Tensor]) -> _Plan:
-    return _Plan(graphs[0].pairs(ids[0], by_source=True), graphs[1].pairs(ids[1]))
+    sources, nodes = graphs[0].pairs(ids[0], by_source=True), graphs[1].pairs(ids[1])
+    ends = (sources.row_of_edge(), nodes.row_of_edge()[ids[0][1]])
+    return _Plan(sources, nodes, graph_of(*ends, sources.edges.num_dst, nodes.edges.num_dst))
 
 
 class HGTConv(FusedLayer, pyg.HGTConv):
@@ -91,7 +96,7 @@ class HGTConv(FusedLayer, pyg.HGTConv):
         self, plan: _Plan, xs: dict[str, Tensor], relations: list[Any], parameters: Any
     ) -> dict[str, Tensor]:
         """A relation's matrices are folded into its source's projection: two maps make one."""
-        (sources, nodes), names, x = plan, list(xs), torch.cat(list(xs.values()))
+        (sources, nodes, graph), names, x = plan, list(xs), torch.cat(list(xs.values()))
         weights, biases = zip(*parameters, strict=True)
         count = len(names)
         weight = torch.cat(weights[:count]).unflatten(0, (count, -1)).mT
@@ -106,9 +111,8 @@ class HGTConv(FusedLayer, pyg.HGTConv):
         projections = sum_along(of_source, torch.stack([key, value], dim=2))
         folded = torch.einsum("rikhd,rkhde->rikhe", projections, self._matrices(relations))
         own = nodes.spread(x)
-        query = nodes.collect(_affine(nodes, own, query))
         rows = _affine(sources, sources.spread(for_gathering(x)), folded)
-        attended = nodes.spread(self._attend(sources, query, rows))
+        attended = self._attend(graph, _affine(nodes, own, query), rows)
 
         outputs, readers = Outputs(), [(n in self.dst_node_types) << k for k, n in enumerate(names)]
         weight, bias = (outputs.cat(each[count:], readers) for each in (weights, biases))
@@ -129,8 +133,8 @@ class HGTConv(FusedLayer, pyg.HGTConv):
         key, query, value = torch.cat([projected[name] for name in names]).chunk(3, dim=1)
         rows = sources.spread(torch.cat([key, value], dim=1))
         rows = sources.multiply(rows, self._matrices(relations).flatten(1, 2))
-        attended = self._attend(sources, query, rows).split([len(xs[name]) for name in names])
-        parts = zip(names, attended, strict=True)
+        attended = self._attend(sources.edges.reversed(), query, rows)
+        parts = zip(names, attended.split([len(xs[name]) for name in names]), strict=True)
         outputs = self.out_lin({name: x for name, x in parts if name in self.dst_node_types})
         results = {}
         for name in names:
@@ -154,10 +158,10 @@ class HGTConv(FusedLayer, pyg.HGTConv):
         )
         return torch.stack([of_key * prior[..., None, None], of_value], dim=1)
 
-    def _attend(self, sources: Pairs, query: Tensor, rows: Tensor) -> Tensor:
+    def _attend(self, graph: Graph, query: Tensor, rows: Tensor) -> Tensor:
         key, value = rows.unflatten(1, (2, self.heads, -1)).unbind(1)
         query = query.unflatten(1, (self.heads, -1))
-        return F.gelu(ops.dot_attention(sources.edges.reversed(), query, key, value).flatten(1))
+        return F.gelu(ops.dot_attention(graph, query, key, value).flatten(1))
 
     def _why_dicts(self, x_dict: Any, edges: Any) -> str | None:
         stand_in = self.p_rel["__".join(self.edge_types[0])].new_empty(0, 0)

@@ -34,6 +34,9 @@ class Pairs(NamedTuple):
     height: int
     num_dst: int
 
+    def row_of_edge(self) -> Tensor:
+        return self.edges._edge_list()[0][1]
+
     def convolve(
         self, x: Tensor, reduce: str, weight: Tensor, bias: Tensor | None, in_fp32: bool = False
     ) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse import ops
-from edgefuse.compiler.trace.deferred import computed
+from edgefuse.compiler.trace.deferred import Deferred, computed
 from edgefuse.compiler.trace.watch import why_not_watched
 from edgefuse.graph import Graph
 from edgefuse.nn._aggregating import GraphConv, SAGEConv
@@ -81,7 +81,7 @@ def convolve_together(
     if len(relations) < 2 or not all(is_plain(x) and x.dim() == 2 for x in xs.values()):
         return None
     if not torch.compiler.is_dynamo_compiling():
-        xs, relations = computed((xs, relations))
+        xs = computed(xs)
     if all(type(each.conv) in (SAGEConv, GraphConv) for each in relations):
         convolve = _aggregate
     elif all(type(each.conv) is GATConv for each in relations):
@@ -109,6 +109,7 @@ def _are_usual(relations: Sequence[Relation], xs: dict[Hashable, Tensor]) -> boo
     kind = (first.device, product_dtype(first))
     return (
         all(x.is_floating_point() and (x.device, product_dtype(x)) == kind for x in xs.values())
+        and not any(type(each.edges) is Deferred for each in relations)
         and are_edge_lists([each.edges for each in relations], first.device)
         and not why_not_watched(first.device)
         and all(
@@ -271,6 +272,6 @@ def _plan_attention(
     graphs: Sequence[BlockGraph], ids: Sequence[Tensor]
 ) -> tuple[Pairs, Pairs, Pairs, Graph]:
     by_src, by_dst = graphs[0].pairs(ids[0], by_source=True), graphs[0].pairs(ids[0])
-    rows = [each.edges._edge_list()[0][1] for each in (by_src, by_dst)]
-    graph = graph_of(rows[0], rows[1], by_src.edges.num_dst, by_dst.edges.num_dst)
+    sizes = (by_src.edges.num_dst, by_dst.edges.num_dst)
+    graph = graph_of(by_src.row_of_edge(), by_dst.row_of_edge(), *sizes)
     return by_src, by_dst, graphs[1].pairs(ids[1]), graph
