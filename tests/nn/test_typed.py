@@ -1,6 +1,7 @@
 """Layers for typed graphs give PyG's results."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -56,6 +57,21 @@ def test_rgcn_with_other_inputs(kind):
     agree(kind((WIDTH, 3), WIDTH, 5), ((x, torch.randn(NODES + 4, 3)), edge_index, edge_type))
     agree(kind(WIDTH, WIDTH, 1), relational(1))
     agree(kind(WIDTH, WIDTH, 5), (x, edge_index[:, :1], edge_type[:1]))
+
+
+def test_rgcn_keeps_no_rows_and_lets_its_input_be_edited():
+    theirs, arguments, kept = pyg.RGCNConv(WIDTH, WIDTH, 5, root_weight=False), relational(), []
+    ours = ef.accelerate(copy.deepcopy(theirs.double()))
+
+    def residual(layer, x, *edges):
+        x = x.clone()
+        return x.add_(layer(x, *edges))
+
+    expected = results(theirs, arguments, functools.partial(residual, theirs))
+    assert_close(results(ours, arguments, functools.partial(residual, ours))[1:], expected[1:])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda x: x):
+        ours(arguments[0].double(), *arguments[1:])
+    assert sum(kept) <= NODES * WIDTH + ours.weight.numel()
 
 
 def test_rgcn_leaves_out_edges_of_unknown_types_as_pyg_does():

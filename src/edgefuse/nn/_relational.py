@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as pyg
 
 from edgefuse import ops
 from edgefuse.compiler.trace.aten import MOST_FEATURES
 from edgefuse.compiler.trace.deferred import Deferred, computed
 from edgefuse.compiler.trace.watch import why_not_watched
-from edgefuse.context import is_tracing
+from edgefuse.context import is_intercepted, is_tracing
 from edgefuse.graph import Graph, cached_graph
 from edgefuse.nn._base import FusedLayer
 from edgefuse.nn._pairs import Pairs, derived_from, plan_pairs, product_dtype
@@ -80,9 +81,7 @@ def _convolve(layer: Any, x: Any, edge_index: Tensor, types: Graph) -> Tensor:
     pairs = derived_from([graph, types], Pairs, lambda: _plan(graph, types))
 
     if x_src.is_floating_point():
-        reduce = layer._reduction()
-        # Rounding a hub's large sum to bf16 would more than double PyG's error.
-        out = pairs.convolve(x_src, reduce, weight, None, in_fp32=reduce == "sum")
+        out = _convolve_features(pairs, x_src, layer._reduction(), weight)
         dtype = product_dtype(weight)
     else:
         src, dst = _ids(graph)
@@ -96,6 +95,16 @@ def _convolve(layer: Any, x: Any, edge_index: Tensor, types: Graph) -> Tensor:
     if root is not None:
         out = out + (x_dst @ root if x_dst.is_floating_point() else root[x_dst])
     return out if bias is None else out + bias
+
+
+def _convolve_features(pairs: Pairs, x: Tensor, reduce: str, weight: Tensor) -> Tensor:
+    """There may be nearly a pair for each edge, so the backward pass gathers the tiles again."""
+    # Rounding a hub's large sum to bf16 would more than double PyG's error.
+    operands = (reduce, weight, None, reduce == "sum")
+    if is_intercepted() or not torch.is_grad_enabled():
+        return pairs.convolve(x, *operands)
+    x = x.clone()  # `x += conv(x, ...)` must stay legal
+    return checkpoint(pairs.convolve, x, *operands, use_reentrant=False, preserve_rng_state=False)
 
 
 def _ids(graph: Graph) -> Tensor:
