@@ -32,10 +32,12 @@ class Indexed(nn.Module):
 class Typed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv = pyg.RGCNConv(WIDTH, WIDTH, 7)
+        self.weight = nn.Parameter(torch.randn(7, WIDTH, WIDTH) / 8)
 
     def forward(self, x, edge_index):
-        return self.conv(x, edge_index, edge_index.sum(0) % 7)
+        src, dst = edge_index
+        messages = torch.bmm(x[src].unsqueeze(1), self.weight[(src + dst) % 7]).squeeze(1)
+        return scatter(messages.to(x.dtype), dst, 0, len(x), "mean")
 
 
 def edge_mlp():

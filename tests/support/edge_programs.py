@@ -115,7 +115,11 @@ class RandomProgram:
         return torch.einsum("ehi,ehio->eho", x, matrices) / self.channels**0.5
 
     def step(self, x, other):
-        draw, kind = self.draw, self.draw.randrange(11)
+        draw, kind = self.draw, self.draw.randrange(13)
+        if kind > 10:  # an MLP, wide enough for tensor cores
+            hidden = draw.choice(UNARY)(self.linear(x.flatten(1), draw.choice([17, 32])))
+            hidden = draw.choice(UNARY)(self.linear(hidden, draw.choice([16, 20])))
+            return self.linear(hidden, x.size(1) * x.size(2)).view(x.shape)
         if kind < 2:
             return draw.choice(UNARY)(x)
         if kind < 5:

@@ -16,6 +16,8 @@ def _of_take(g: Node, y: Node, x: Node) -> list[Node]:
     """Each feature gets the sum over its copies. Those with equally many are summed together."""
     order = np.argsort(y.attr.array, kind="stable")
     features, starts, copies = np.unique(y.attr.array[order], return_index=True, return_counts=True)
+    if x.kind is Kind.SHARED and copies.max() == 1:  # one strided copy in PyTorch, and not two
+        return [ir.join([g], [y.attr], x.size)]
     sums, places = [], []
     for count in np.unique(copies):
         sums.append(ir.fold_groups(g, order[starts[copies == count, None] + np.arange(count)]))

@@ -103,7 +103,9 @@ def _take(x: Tensor, index: Index) -> Tensor:
 
 
 def _join(pieces: list[Tensor], indexes: Sequence[Index], shape: tuple[int, ...]) -> Tensor:
-    result = pieces[0].new_zeros(shape)
+    is_covered = sum(map(len, indexes)) == shape[-1] and all(each.strided for each in indexes)
+    is_written_over = is_covered and not is_transformed(pieces)
+    result = pieces[0].new_empty(shape) if is_written_over else pieces[0].new_zeros(shape)
     for piece, index in zip(pieces, indexes, strict=True):
         piece = piece.expand(*shape[:-1], len(index))
         if index.strided is None or is_transformed(pieces):

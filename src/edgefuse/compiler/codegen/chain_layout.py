@@ -9,10 +9,11 @@ from edgefuse.compiler.ir import Node
 
 UNIT_ROWS = 64
 """Of a product by wgmma."""
-_THREADS_OF_AN_SM = 512
-"""Each then has 128 registers."""
-_LIGHT = (2, 4, 256)
-_HEAVY = (1, 8, 128)
+_SHAPES = [(2, 256, 64), (1, 512, 128), (1, 512, 64)]
+"""Blocks on an SM, threads and rows. A thread then has 128 registers."""
+_SHAPES_WITH_SUMS = [(1, 512, 64)]
+"""The sums of outer products take half of those."""
+_SMALLER_SHAPES = [(1, 512, 32), (1, 512, 16), (1, 128, 16), (1, 32, 16)]
 
 
 class Resident(NamedTuple):
@@ -45,33 +46,25 @@ class Layout(NamedTuple):
         }
 
 
-def has_sums(chain: Chain) -> bool:
-    """Those of outer products take half of the registers."""
+def _has_sums(chain: Chain) -> bool:
     return any(node.op == "outer" for node in chain.products)
 
 
-def suits_wgmma(chain: Chain, chip: Chip) -> bool:
+def _suits_wgmma(chain: Chain, chip: Chip) -> bool:
     return chip.has_wgmma and all(node.attr.dtype.itemsize == 2 for node in chain.products)
 
 
 def bytes_in_flight(chain: Chain, chip: Chip) -> int:
     """Of the rows that a lane has gathered and not yet used: what its registers have room for."""
-    return (_HEAVY if has_sums(chain) else _LIGHT)[2] // (1 if suits_wgmma(chain, chip) else 2)
+    return (128 if _has_sums(chain) else 256) // (1 if _suits_wgmma(chain, chip) else 2)
 
 
 def layouts(chain: Chain, chip: Chip) -> Iterator[Layout]:
     """The fastest first. The later ones need less shared memory."""
-    blocks, threads_per_row, _ = _HEAVY if has_sums(chain) else _LIGHT
-    shapes = [(count, _THREADS_OF_AN_SM // min(count, 2)) for count in range(blocks, 0, -1)]
-    shapes = [
-        (count, threads, height)
-        for count, threads in shapes
-        for height in (max(threads // threads_per_row, UNIT_ROWS), UNIT_ROWS)
-    ]
-    places = _allocate(chain)
-    if suits_wgmma(chain, chip):
+    shapes, places = _SHAPES_WITH_SUMS if _has_sums(chain) else _SHAPES, _allocate(chain)
+    if _suits_wgmma(chain, chip):
         yield from (Layout(True, *shape, places, _residents(chain)) for shape in shapes)
-    for shape in (*shapes, (1, 512, 32), (1, 512, 16), (1, 128, 16), (1, 32, 16)):
+    for shape in shapes + _SMALLER_SHAPES:
         yield Layout(False, *shape, places, {})
 
 

@@ -123,6 +123,12 @@ class Executable:
 
     def _call(self, call: Call, operands: list[Tensor], arguments: Arguments) -> Tensor:
         node: Node = call.result.node
+        if call.matrix:
+            (x, source), (inner, columns, dtype) = operands, node.attr
+            source = source.contiguous()
+            first = source.storage_offset() + call.matrix.offset
+            matrix = source.as_strided((inner, columns), call.matrix.strides, first).to(dtype)
+            return (x.to(dtype).reshape(-1, inner) @ matrix).view(arguments.shape(node))
         if not call.is_copy:
             if node.op not in ir.PRODUCTS:
                 operands = [each.to(self.real) for each in operands]

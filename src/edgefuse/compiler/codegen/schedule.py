@@ -85,11 +85,20 @@ class _Scheduler:
             self.pending.remove(node)
 
     def _multiply(self, products: list[Node]) -> None:
-        operands = {node: [self._operand(arg, node) for arg in node.args] for node in products}
-        self._store([buffer for buffers in operands.values() for buffer in buffers])
-        for node, buffers in operands.items():
-            self.stored.add(self._exact(node))
-            self._finish(Call(self._exact(node), buffers), [node])
+        calls = []
+        for node in products:
+            operands = [self._operand(arg, node) for arg in node.args]
+            matrix = self._matrix(node) if node.op == "product" else None
+            operands[1] = matrix.source if matrix else operands[1]
+            calls.append(Call(self._exact(node), operands, matrix=matrix))
+        self._store([buffer for call in calls for buffer in call.operands])
+        for call in calls:
+            self.stored.add(call.result)
+            self._finish(call, [call.result.node])
+
+    def _matrix(self, product: Node) -> Matrix:
+        source, offset, strides = chains.as_view(product.args[1], product.attr)
+        return Matrix(self._exact(source), offset, strides)
 
     def _operand(self, node: Node, product: Node) -> Buffer:
         rounded, exact = Buffer(node, product.attr.dtype), self._exact(node)
@@ -127,11 +136,9 @@ class _Scheduler:
         cuts = chains.cuts(readers, products, outputs, self.real)
         stores = [each for each in (*stores, *cuts.values()) if each not in self.stored]
 
-        chain = Chain(chains.phases(members, stores, totals), {})
-        for node in products:
-            source, offset, strides = chains.as_view(node.args[1], node.attr)
-            chain.matrices[node] = Matrix(self._exact(source), offset, strides)
-            self._store([self._exact(source)])
+        matrices = {node: self._matrix(node) for node in products}
+        self._store([matrix.source for matrix in matrices.values()])
+        chain = Chain(chains.phases(members, stores, totals), matrices)
         results = {node: tile_of(node, node.attr.dtype) for node in products}
         for stage in chain.stages:
             values = [*(each.args[0] for each in stage.totals), *(b.node for b in stage.stores)]

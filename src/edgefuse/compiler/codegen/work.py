@@ -51,6 +51,8 @@ class Call(NamedTuple):
     result: Buffer
     operands: list[Buffer]
     is_copy: bool = False
+    matrix: "Matrix | None" = None
+    """Of a product, if its last operand is only what the matrix is a view of."""
 
 
 class Phase(NamedTuple):
