@@ -27,7 +27,8 @@ endif
 NATIVE_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 tool = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")/$(1)
 # PyTorch's caching allocator would hide reads past the end of a tensor, and of unwritten memory.
-SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
+# cuda-bindings asks the driver for functions that it may lack, which would count as errors.
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
 
 .PHONY: help install install-dev install-full demo kernels wheel test test-quick test-gpu sanitize check-cuda docs performance regression lint format
 

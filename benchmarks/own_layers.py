@@ -3,7 +3,8 @@
     python benchmarks/own_layers.py github.npz --device cpu
 
 A model is three residual layers of width 128. Each variant runs in a process of its own, with an
-empty cache of generated kernels. A time is the best of --repeats steps after the first.
+empty cache of generated kernels. A time is the best of --repeats steps after the first. With
+--together the processes take their first steps side by side, and are then timed in turn.
 """
 
 import argparse
@@ -53,6 +54,20 @@ class Typed(torch.nn.Module):
         return self.conv(x, edge_index, self.edge_type)
 
 
+class EdgeNetwork(pyg.MessagePassing):
+    """An MLP on every edge."""
+
+    def __init__(self):
+        super().__init__(aggr="mean")
+        self.mlp = pyg.MLP([2 * WIDTH, WIDTH, WIDTH, WIDTH], act="silu", norm=None)
+
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        return self.mlp(torch.cat([x_i, x_j], dim=1)) * x_j
+
+
 LAYERS = {
     "ResGatedGraphConv": lambda _: pyg.ResGatedGraphConv(WIDTH, WIDTH),
     "GENConv": lambda _: pyg.GENConv(WIDTH, WIDTH, learn_t=True, norm="layer"),
@@ -62,6 +77,7 @@ LAYERS = {
     ),
     "Indexed": lambda _: Indexed(),
     "EdgeConv": lambda _: pyg.EdgeConv(pyg.MLP([2 * WIDTH, WIDTH, WIDTH], norm=None)),
+    "EdgeNetwork": lambda _: EdgeNetwork(),
     "RGCNConv": Typed,
 }
 
@@ -77,7 +93,7 @@ class Stack(torch.nn.Module):
         return x
 
 
-def measure(args, name, variant):
+def measure(args, name, variant, all_warm, turn):
     """Milliseconds for a step, seconds for the first, and the peak memory in MiB."""
     torch.manual_seed(0)
     edge_index, num_nodes = generated.load(args.graph, args.device)
@@ -94,7 +110,8 @@ def measure(args, name, variant):
     def step():
         start = time.perf_counter()
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(x, edge_index), labels)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=args.bf16):
+            loss = F.cross_entropy(model(x, edge_index), labels)
         loss.backward()
         optimizer.step()
         assert loss.isfinite()  # which also waits for a GPU
@@ -104,20 +121,43 @@ def measure(args, name, variant):
         tempfile.TemporaryDirectory() as folder,
         mock.patch("edgefuse.native.generated.cache_dir", return_value=Path(folder)),
     ):
-        first, best = step(), min(step() for _ in range(args.repeats))
+        try:
+            first = step()
+            torch.cuda.empty_cache()
+        finally:
+            all_warm.wait()
+        with turn:
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            best = min(step() for _ in range(args.repeats))
+            torch.cuda.empty_cache()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
     return best * 1e3, first, (torch.cuda.max_memory_allocated() if on_gpu else resident) / 2**20
 
 
-def row(args, name):
-    results = []
-    for variant in VARIANTS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results.append(process.submit(measure, args, name, variant).result())
+def measure_all(args):
+    cases = [(name, variant) for name in args.layers for variant in VARIANTS]
+    context, results = multiprocessing.get_context("spawn"), []
+    with context.Manager() as manager:
+        for wave in [cases] if args.together else [[case] for case in cases]:
+            shared = manager.Barrier(len(wave)), manager.Lock()
+            with ProcessPoolExecutor(len(wave), context) as pool:
+                futures = [pool.submit(measure, args, *case, *shared) for case in wave]
+                results += [future.result() for future in futures]
+    return dict(zip(cases, results, strict=True))
+
+
+def row(name, results, with_first_step):
     (eager, compiled, ours, _), (_, _, first, _), memory = zip(*results, strict=True)
     steps = [number(result[0]) for result in results]
     leads = [bold(times(compiled / ours)), times(eager / ours)]
-    return [f"`{name}`", *steps, *leads, number(first), *map(number, memory[1:3])]
+    return [
+        f"`{name}`",
+        *steps,
+        *leads,
+        *[number(first)] * with_first_step,
+        *map(number, memory[1:3]),
+    ]
 
 
 def main():
@@ -126,11 +166,15 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--bf16", action="store_true", help="under autocast")
+    parser.add_argument("--together", action="store_true")
     args = parser.parse_args()
+    found, alone = measure_all(args), not args.together
     header = ["Layer", "Eager PyG", "Compiled PyG", "edgefuse", "edgefuse, compiled"]
-    header += ["Over compiled PyG", "Over eager PyG", "Our first step, s"]
+    header += ["Over compiled PyG", "Over eager PyG", *["Our first step, s"] * alone]
     header += ["Compiled PyG, MiB", "edgefuse, MiB"]
-    print(table(header, [row(args, name) for name in args.layers]))
+    rows = [row(name, [found[name, each] for each in VARIANTS], alone) for name in args.layers]
+    print(table(header, rows))
 
 
 if __name__ == "__main__":

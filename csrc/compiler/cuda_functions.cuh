@@ -74,14 +74,15 @@ EF_METHOD float ef_sigmoid(float x) {
 
 EF_METHOD float ef_rsqrt(float x) { return rsqrtf(x); }  // as in PyTorch; it has no branch
 
-// A third of the instructions. The polynomial is within 1e-7 of log1p, up to 1.
+// A third of the instructions. The polynomial is within 2e-8 of log1p, up to 1.
 EF_METHOD float ef_softplus(float x) {
-  constexpr float kTerms[] = {-0.0294774547f, 0.078241013f, -0.1367165f,   0.191149116f,
-                              -0.248472974f,  0.33320111f,  -0.499995977f, 1.0f};
-  float power, sum = 0.00521882996f;
+  constexpr float kTerms[] = {0.0197906401f, -0.0568821318f, 0.106008001f,
+                              -0.15308018f,  0.196788952f,   -0.249553755f,
+                              0.333302051f,  -0.499999225f,  1.0f};
+  float power, sum = -0.00322716264f;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(fabsf(x) * -1.44269504f));
 #pragma unroll
-  for (int k = 0; k < 8; ++k) sum = fmaf(sum, power, kTerms[k]);
+  for (int k = 0; k < 9; ++k) sum = fmaf(sum, power, kTerms[k]);
   return fmaf(sum, power, fmaxf(x, 0));
 }
 

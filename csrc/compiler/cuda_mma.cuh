@@ -66,32 +66,31 @@ struct Fragment {
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        // Rounding may turn a NaN into a zero, but then `low` is a NaN.
         const float value = from_bits(words.values[k]);
+        // Rounding may turn a NaN into a zero. If the float is split, `low` is then a NaN.
         high.values[k] = (words.values[k] + 0x1000) & 0xffffe000;
-        low.values[k] = bits_of(value - from_bits(high.values[k]));
         if (!kIsSplit && value != value) high.values[k] = bits_of(ef_nan());
+        // A tensor core cuts off its last 13 bits. This adds half of what that loses, on average.
+        low.values[k] = bits_of((value - from_bits(high.values[k])) * (1 + 0x1.7p-12f));
       }
     }
   }
-
-  // To a 16 x 16 block: for each half of its columns, two sums from each of two rows.
-  EF_METHOD void add_product(const Fragment& right, float (&sums)[8]) const {
-    const auto add = [&sums](const Words& a, const Words& b) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint32_t* const pair = b.values + 2 * half;
-        mma<sizeof(T), kSame<T, BFloat16Bits>>(sums + 4 * half, a.values, pair[0], pair[1]);
-      }
-    };
-    if constexpr (kIsSplit) add(low, right.high), add(high, right.low);
-    add(high, right.high);
-  }
 };
+
+// To a 16 x 16 block: for each half of its columns, two sums from each of two rows.
+template <class T>
+EF_METHOD void add_product(const Words& a, const Words& b, float (&sums)[8]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t* const pair = b.values + 2 * half;
+    mma<sizeof(T), kSame<T, BFloat16Bits>>(sums + 4 * half, a.values, pair[0], pair[1]);
+  }
+}
 
 // Adds the products of kSteps steps. `left(step, m)` and `right(step, n)` give their words.
 //
-// A tensor core's sum rounds towards zero. In fp32 it is trusted only with these few steps.
+// A tensor core's sum rounds towards zero. In fp32 it is trusted only with these few steps, and
+// takes the small terms first.
 template <class T, bool kAllowsTf32, int kSteps, int kTall, int kWide, class Left, class Right>
 EF_METHOD void add_steps(float (&sums)[kTall][kWide][8], Left left, Right right) {
   constexpr bool kIsSplit = Fragment<T, kAllowsTf32>::kIsSplit;
@@ -106,8 +105,13 @@ EF_METHOD void add_steps(float (&sums)[kTall][kWide][8], Left left, Right right)
     for (int n = 0; n < kWide; ++n) {
       float part[8] = {};
 #pragma unroll
+      for (int step = 0; step < kSteps * kIsSplit; ++step) {
+        add_product<T>(a[step].low, b[step][n].high, part);
+        add_product<T>(a[step].high, b[step][n].low, part);
+      }
+#pragma unroll
       for (int step = 0; step < kSteps; ++step)
-        a[step].add_product(b[step][n], kIsSplit ? part : sums[m][n]);
+        add_product<T>(a[step].high, b[step][n].high, kIsSplit ? part : sums[m][n]);
 #pragma unroll
       for (int k = 0; k < 8 * kIsSplit; ++k) sums[m][n][k] += part[k];
     }

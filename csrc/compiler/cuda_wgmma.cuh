@@ -70,7 +70,7 @@ struct Descriptor {
   uint32_t start;
 
   EF_METHOD Descriptor(uint32_t row, uint32_t column)
-      : start(shared_address(Tile::start()) / 16 + offset(row, column)) {}
+      : start(shared_address(Tile::start()) % (1 << 18) / 16 + offset(row, column)) {}
 
   EF_METHOD static uint32_t offset(uint32_t row, uint32_t column) {
     return column / 64 * (Tile::kPanelBytes / 16) + row * 8 + column % 64 / 8;

@@ -14,10 +14,10 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import scatter, softmax
 
 import edgefuse as ef
+from edgefuse.compiler.codegen import launch_chain
 from edgefuse.native import BuildError, nvrtc
 
 pytestmark = pytest.mark.slow
-NODES = 23
 
 
 def mlp(*sizes, act=nn.SiLU):
@@ -75,8 +75,9 @@ class Attending(nn.Module):
 
 
 def arguments(width, edges, device):
-    edge_index = (torch.rand(2, edges, device=device) ** 2 * (NODES - 1)).long().unique(dim=1)
-    sizes = (NODES, edge_index.size(1))
+    nodes = max(edges // 200, 23)
+    edge_index = (torch.rand(2, edges, device=device) ** 2 * (nodes - 1)).long().unique(dim=1)
+    sizes = (nodes, edge_index.size(1))
     x, state = (torch.randn(size, width, device=device) for size in sizes)
     return x, edge_index[:, torch.randperm(sizes[1])], state
 
@@ -175,14 +176,23 @@ def test_wide_products_are_left_to_cublas(width, dtype, is_fused, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
+@pytest.mark.parametrize("kind", [Mesh, Filter])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(22, None), (128, torch.bfloat16), (200, torch.float16)], ids=str
+)
+def test_for_the_sanitizers(kind, width, dtype, monkeypatch):
+    monkeypatch.setattr(launch_chain, "sm_count", lambda device: 1)  # a block takes several tiles
+    check(kind, width, dtype, "cuda")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("width", "dtype"),
     [(22, torch.float16), (128, None), (128, torch.bfloat16), (200, torch.bfloat16), (504, None)],
     ids=str,
 )
-def test_on_a_gpu(kind, width, dtype, monkeypatch):
-    monkeypatch.setitem(globals(), "NODES", 300)
+def test_on_a_gpu(kind, width, dtype):
     layer, given = check(kind, width, dtype, "cuda", edges=60_000)
     runs = []
     for _ in range(2):

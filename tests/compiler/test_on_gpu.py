@@ -63,7 +63,7 @@ def arguments():
 def results(layer, x, edge_index, call=None, dtype=None):
     x = x.detach().requires_grad_()
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
-        out = (call or layer)(x, edge_index)
+        out = (layer if call is None else call)(x, edge_index)
     of_x, *others = torch.autograd.grad(out.float().sin().mean(), [x, *layer.parameters()])
     return out.detach(), of_x, torch.cat([each.flatten() for each in others])
 

@@ -116,6 +116,17 @@ static void store_matrices(void* row, const uint32_t* words) {
   __syncwarp(~0u);
 }
 
+// As a tensor core adds: it cuts each term off 25 bits below the largest, and then the sum.
+static float truncated_sum(const double (&terms)[17]) {
+  double largest = 0, sum = 0;
+  for (double term : terms) largest = std::fmax(largest, std::fabs(term)), sum += term;
+  if (largest == 0 || !std::isfinite(sum)) return sum;
+  const double unit = std::ldexp(1, std::ilogb(largest) - 25);
+  sum = 0;
+  for (double term : terms) sum += std::trunc(term / unit) * unit;
+  return std::fabs(float(sum)) > std::fabs(sum) ? std::nextafterf(sum, 0) : sum;
+}
+
 template <int kItemSize, bool kIsBFloat16>
 static void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
   using namespace edgefuse;
@@ -130,13 +141,13 @@ static void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
     return kIsBFloat16 ? widen(BFloat16Bits(bits)) : widen(Float16Bits(bits));
   };
   for (int k = 0; k < 4; ++k) {
-    double sum = sums[k];
+    double terms[17] = {sums[k]};
     for (int word = 0; word < 8; ++word) {
       const uint32_t left = warp[lane / 4 * 4 + word % 4].words[word / 4 * 2 + k / 2];
       const uint32_t right = warp[(lane % 4 * 2 + k % 2) * 4 + word % 4].words[4 + word / 4];
-      sum += item(left, 0) * item(right, 0) + item(left, 1) * item(right, 1);
+      for (int half : {0, 1}) terms[1 + 2 * word + half] = item(left, half) * item(right, half);
     }
-    sums[k] = sum;
+    sums[k] = truncated_sum(terms);
   }
   __syncwarp(~0u);
 }
@@ -158,10 +169,10 @@ static void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
   for (int k = 0; k < kCount; ++k) {
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + (k & 2) * 4;
     const int column = k / 4 * 8 + threadIdx.x % 4 * 2 + k % 2;
-    double sum = sums[k];
+    double terms[17] = {sums[k]};
     for (int inner = 0; inner < 16; ++inner)
-      sum += item(a, kTransposeA, row, inner) * item(b, kTransposeB, column, inner);
-    sums[k] = sum;
+      terms[1 + inner] = item(a, kTransposeA, row, inner) * item(b, kTransposeB, column, inner);
+    sums[k] = truncated_sum(terms);
   }
 }
 

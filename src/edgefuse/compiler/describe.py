@@ -7,6 +7,7 @@ from edgefuse.compiler.ir import Kind, Node
 from edgefuse.compiler.program import Program
 from edgefuse.compiler.trace.pending import Launch
 
+_ONLINE = {"exp": "online softmax", "eq": "ties"}
 _ROWS = {Kind.EDGE: "edge", Kind.TABLE: "row", Kind.SHARED: "shared"}
 
 
@@ -77,7 +78,7 @@ def _describe(step: Pass | Call | Chain) -> str | None:
     else:
         title = f"a pass over the {'edges' if step.like.kind is Kind.EDGE else 'nodes'}"
     work = [
-        f"{'online softmax' if online else node.op.removeprefix('segment_')}[{node.size}]"
+        f"{_ONLINE[online.weight.op] if online else node.op.removeprefix('segment_')}[{node.size}]"
         for node, online in step.reductions.items()
     ]
     work += [f"total[{node.size}]" for node in step.totals]

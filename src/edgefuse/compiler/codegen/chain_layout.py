@@ -11,8 +11,7 @@ UNIT_ROWS = 64
 """Of a product by wgmma."""
 _SHAPES = [(2, 256, 64), (1, 512, 128), (1, 512, 64)]
 """Blocks on an SM, threads and rows. A thread then has 128 registers."""
-_SHAPES_WITH_SUMS = [(1, 512, 64)]
-"""The sums of outer products take half of those."""
+_FEW_SUMS = 2**12
 _SMALLER_SHAPES = [(1, 512, 32), (1, 512, 16), (1, 128, 16), (1, 32, 16)]
 
 
@@ -46,8 +45,9 @@ class Layout(NamedTuple):
         }
 
 
-def _has_sums(chain: Chain) -> bool:
-    return any(node.op == "outer" for node in chain.products)
+def _count_sums(chain: Chain) -> int:
+    """Those of outer products take up to half of the registers."""
+    return sum(node.size for node in chain.products if node.op == "outer")
 
 
 def _suits_wgmma(chain: Chain, chip: Chip) -> bool:
@@ -56,12 +56,13 @@ def _suits_wgmma(chain: Chain, chip: Chip) -> bool:
 
 def bytes_in_flight(chain: Chain, chip: Chip) -> int:
     """Of the rows that a lane has gathered and not yet used: what its registers have room for."""
-    return (128 if _has_sums(chain) else 256) // (1 if _suits_wgmma(chain, chip) else 2)
+    return (128 if _count_sums(chain) else 256) // (1 if _suits_wgmma(chain, chip) else 2)
 
 
 def layouts(chain: Chain, chip: Chip) -> Iterator[Layout]:
     """The fastest first. The later ones need less shared memory."""
-    shapes, places = _SHAPES_WITH_SUMS if _has_sums(chain) else _SHAPES, _allocate(chain)
+    sums, places = _count_sums(chain), _allocate(chain)
+    shapes = _SHAPES[2:] if sums > _FEW_SUMS else _SHAPES[1:] if sums else _SHAPES
     if _suits_wgmma(chain, chip):
         yield from (Layout(True, *shape, places, _residents(chain)) for shape in shapes)
     for shape in shapes + _SMALLER_SHAPES:

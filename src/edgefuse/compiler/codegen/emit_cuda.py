@@ -82,7 +82,8 @@ class CudaEmitter(Emitter):
 
     def batch_for(self, edge_bytes: int) -> int:
         """The edges that a lane gathers together, if it takes so many bytes of each."""
-        return max(min(_BYTES_IN_FLIGHT // max(edge_bytes, 1), _LONGEST_BATCH), 1)
+        streams = all(node.attr.at == "edge" for node in self._ahead)  # from beyond the caches
+        return max(min(_BYTES_IN_FLIGHT // max(edge_bytes, 1), _LONGEST_BATCH) << streams, 1)
 
     def place_of_an_edge(self) -> str:
         """The parameters that `indices` are in terms of."""

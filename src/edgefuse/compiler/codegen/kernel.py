@@ -108,10 +108,11 @@ class Kernel:
             state, partial = states[node], partials[node]
             if online:
                 score = self._value(online.maximum.args[0], "edge")
-                on_edge, self._local[online.weight, "edge"] = _rescaling(
+                rescaling = _recounting if online.weight.op == "eq" else _rescaling
+                on_edge, self._local[online.weight, "edge"] = rescaling(
                     score, states[online.maximum]
                 )
-                on_merge, weight = _rescaling(partials[online.maximum], states[online.maximum])
+                on_merge, weight = rescaling(partials[online.maximum], states[online.maximum])
                 term = self._value(node.args[0], "edge")
                 updates = [
                     state * ir.take(on_edge, online.features) + term,
@@ -131,8 +132,10 @@ class Kernel:
     def _finished(self, node: Node, states: dict[Node, Node], online: Online | None) -> Node:
         if online is None:
             return states[node]
-        # An infinite maximum makes `score - maximum` a NaN, which the running form skips.
         maximum = states[online.maximum]
+        if online.weight.op == "eq":  # nothing equals a NaN
+            return where(maximum.equals(maximum), states[node], 0)
+        # An infinite maximum makes `score - maximum` a NaN, which the running form skips.
         is_used = _leaf("degree", (self.work.ids, "row"), maximum.size, "row") > 0
         return states[node] + ir.take(where(is_used, maximum - maximum, 0), online.features)
 
@@ -197,3 +200,8 @@ def _rescaling(score: Node, maximum: Node) -> tuple[Node, Node]:
     """The factors of the sum so far and of the new term. One of them is 1, so one `exp` serves."""
     ratio = ir.apply("exp", where(score.equals(maximum), 0, -ir.apply("abs", score - maximum)))
     return where(score > maximum, ratio, 1), where(score > maximum, 1, ratio)
+
+
+def _recounting(score: Node, maximum: Node) -> tuple[Node, Node]:
+    """The same for a count of ties."""
+    return score <= maximum, score >= maximum

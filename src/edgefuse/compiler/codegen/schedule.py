@@ -280,6 +280,8 @@ def _is_cheap(table: Node) -> bool:
 def _online(reduction: Node, maximum: Node) -> Online | None:
     weight = ir.apply("exp", maximum.args[0] - ir.gather(maximum, maximum.attr))
     x, positions = reduction.args[0], np.arange(reduction.size)
+    if x is maximum.args[0].equals(ir.gather(maximum, maximum.attr)):
+        return Online(maximum, x, Index(positions))
     while x is not weight:
         waiting = [arg for arg in x.args if maximum in ir.ordered([arg], is_barrier)]
         if x.op not in ("take", "mul") or len(waiting) != 1:

@@ -25,6 +25,7 @@ class Online(NamedTuple):
     """A sum of terms that each have the factor `weight = exp(score - maximum)`.
 
     It can share the pass of that maximum, by rescaling whenever the maximum grows (online softmax).
+    So can a count of its ties, whose weight is `score == maximum`.
     """
 
     maximum: Node
