@@ -19,7 +19,7 @@ HEAD = """\
 
 # PyG's convs
 
-What `accelerate` does with each conv class of PyG 2.8 on the CPU, for one choice of its options.
+What `accelerate` does with each conv class of PyG 2.8, for one choice of its options.
 {fused} of the {built} that need no other package are fused: {whole} in full, and the others
 apart from the operations named. A *layer* is [one of ours](layers.md), and the rest are the work
 of [the compiler](compiler.md). For your own options, ask `fusion_report`.
