@@ -191,6 +191,8 @@ def check(seed, device="cpu"):
         actual = derivatives(fused, inputs)
     scale = max(each.abs().max() for each in expected) + 1
     for place, (ours, theirs, exact) in enumerate(zip(actual, plain, expected, strict=True)):
-        allowed = 10 * (theirs - exact).abs().max() + scale * (1e-5 if seed % 2 else 1e-11)
+        allowed = 10 * (theirs - exact).nan_to_num(0).abs().max() + scale * (
+            1e-5 if seed % 2 else 1e-11
+        )
         assert ours.shape == exact.shape
         assert (ours - exact).abs().max() <= allowed, f"seed {seed}, result {place}"
