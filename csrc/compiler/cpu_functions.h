@@ -7,6 +7,8 @@
 
 #include "compiler/formats.h"
 
+#define EF_METHOD EF_INLINE
+
 namespace edgefuse {
 
 // With bits, since a compiler turns `?:` into a branch around a load, and then cannot vectorise.
@@ -89,11 +91,6 @@ EF_INLINE float ef_expm1(float x) {
   return 2.0f * multiply_add(half, rest, half - 0.5f);
 }
 
-template <class Real>
-EF_INLINE Real ef_sigmoid(Real x) {
-  return 1 / (1 + ef_exp(-x));
-}
-
 EF_INLINE float ef_tanh(float x) {
   int32_t n;
   const float rest = reduced_expm1(2.0f * clamped(x, -10.0f, 10.0f), n), scale = power_of_two(n);
@@ -119,16 +116,6 @@ EF_INLINE float ef_log(float x) {
 EF_INLINE float ef_log1p(float x) {
   const float sum = 1 + x, lost = (x - (sum - 1)) / sum;
   return ef_log(sum) + (lost != lost ? 0.0f : lost);
-}
-
-template <class Real>
-EF_INLINE Real ef_rsqrt(Real x) {
-  return 1 / ef_sqrt(x);
-}
-
-template <class Real>
-EF_INLINE Real ef_softplus(Real x) {
-  return ef_maximum(x, Real(0)) + ef_log1p(ef_exp(-ef_abs(x)));
 }
 
 // The Taylor series near 0, and Abramowitz and Stegun's formula 7.1.26 beyond.
@@ -173,3 +160,5 @@ EF_INLINE void fold_max(const Real* source, Real* result) {
 }
 
 }  // namespace edgefuse
+
+#include "compiler/composites.h"

@@ -5,7 +5,6 @@
 #include "compiler/cpu_functions.h"
 #include "compiler/walk.h"
 
-#define EF_METHOD EF_INLINE
 #define EF_TABLE static const
 // Feature `first + step`. A broadcast or a slice steps evenly within a run.
 #define EF_FOR_EACH_FEATURE(size, run)            \

@@ -36,21 +36,6 @@ EF_METHOD Real ef_select(bool condition, Real chosen, Real otherwise) {
 }
 
 template <class Real>
-EF_METHOD Real ef_sigmoid(Real x) {
-  return 1 / (1 + ef_exp(-x));
-}
-
-template <class Real>
-EF_METHOD Real ef_rsqrt(Real x) {
-  return 1 / ef_sqrt(x);
-}
-
-template <class Real>
-EF_METHOD Real ef_softplus(Real x) {
-  return ef_maximum(x, Real(0)) + ef_log1p(ef_exp(-ef_abs(x)));
-}
-
-template <class Real>
 EF_METHOD Real ef_rough_tanh(Real x) {
   return ef_tanh(x);
 }
@@ -212,3 +197,5 @@ EF_METHOD Real fold(const Real* run) {
 }
 
 }  // namespace edgefuse
+
+#include "compiler/composites.h"
