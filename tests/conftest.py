@@ -109,3 +109,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no public data: set EDGEFUSE_TEST_DATA")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _fused_at_any_size(monkeypatch):
+    """Most tests have graphs that a GPU would run as written."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr("edgefuse.compiler.trace.watch.FEWEST_EDGES", {})

@@ -3,7 +3,6 @@ import torch
 
 from edgefuse.compiler.codegen import blocks
 from edgefuse.compiler.codegen.executable import Executable
-from edgefuse.compiler.trace import watch
 
 
 @pytest.fixture
@@ -17,11 +16,6 @@ def small_blocks(monkeypatch):
     """Even a tiny graph's products run over blocks of edges."""
     monkeypatch.setattr(blocks, "BLOCK_FEATURES", {"cpu": 2**10, "cuda": 2**10})
     monkeypatch.setattr(blocks, "_FEWEST_BLOCKS", 0)
-
-
-@pytest.fixture(autouse=True)
-def _fused_at_any_size(monkeypatch):
-    monkeypatch.setattr(watch, "FEWEST_EDGES", {})
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from torch_geometric.utils import scatter, softmax
 
 import edgefuse as ef
 from edgefuse.compiler.codegen import launch_chain
+from edgefuse.compiler.trace import recording
 from edgefuse.native import BuildError, nvrtc
 
 pytestmark = pytest.mark.slow
@@ -205,6 +206,18 @@ def test_on_a_gpu(kind, width, dtype):
 @pytest.mark.parametrize("kind", [Mesh, Filter])
 def test_second_derivatives_on_a_gpu(kind):
     check(kind, 64, None, "cuda", order=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_both_kinds_of_instructions_give_the_same_bits(dtype, monkeypatch):
+    """A backward pass may have no room for wgmma, and must still find the same maximum."""
+    layer, given = ef.accelerate(Mesh(128).cuda()), arguments(128, 200_000, "cuda")
+    chip, outputs = launch_chain.chip_of(given[0].device), []
+    for each in (chip, chip._replace(has_wgmma=False)):
+        monkeypatch.setattr(recording, "chip_of", lambda device, each=each: each)
+        outputs.append(results(layer, *given, dtype)[0])
+    assert torch.equal(*outputs)
 
 
 @pytest.mark.gpu

@@ -160,15 +160,19 @@ def cuts(
 def phases(
     products: Sequence[Node], stores: Sequence[Buffer], totals: Sequence[Node]
 ) -> list[Phase]:
-    """Everything goes as early as it can. The stages have yet to be told what they read."""
+    """A value is stored as early as it can be. The stages have yet to be told what they read."""
     results = {tiles_of(node)[1] for node in products if node.op == "product"}
     tiles = [tile for node in products for tile in tiles_of(node) if tile not in results]
     written = list(dict.fromkeys([*tiles, *stores]))
     depth = depths(products, [*products, *totals, *(each.node for each in written)])
+    uses = [(depth[each.node], set(ir.ordered([each.node], is_barrier))) for each in written]
+    for total in totals:  # in a stage that computes its term in any case
+        (term,) = total.args
+        depth[total] = min((level for level, nodes in uses if term in nodes), default=depth[term])
     found = []
     for level in range(max(depth.values()) + 1):
         own_stores = [each for each in written if depth[each.node] == level]
-        own_totals = [each for each in totals if depth[each.args[0]] == level]
+        own_totals = [each for each in totals if depth[each] == level]
         values = [*(each.node for each in own_stores), *(each.args[0] for each in own_totals)]
         stage = Pass(None, values[0], stores=own_stores, totals=own_totals) if values else None
         ready = [n for n in products if max(depth.get(arg, 0) for arg in n.args) == level]
@@ -185,6 +189,7 @@ def as_view(matrix: Node, shape: Product) -> tuple[Node, int, tuple[int, int]]:
             int(positions.take(1, axis, mode="clip").flat[0]) - first for axis in (0, 1)
         )
         rows, columns = np.ogrid[: shape.inner, : shape.columns]
-        if np.array_equal(positions, first + rows * down + columns * across):
+        strided = first + rows * down + columns * across
+        if min(down, across) >= 0 and np.array_equal(positions, strided):
             return matrix.args[0], first, (down, across)
     return matrix, 0, (shape.columns, 1)

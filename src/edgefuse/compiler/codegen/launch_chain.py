@@ -65,7 +65,8 @@ class ChainLauncher:
             for binding, each in zip(self._bindings, emitter.stages, strict=True)
         ]
         packed = b"".join([*(call.packed for call in calls), addresses])
-        self._entry("edgefuse_chain", (blocks, 1), layout.threads, packed, emitter.shared_bytes)
+        if blocks:
+            self._entry("edgefuse_chain", (blocks, 1), layout.threads, packed, emitter.shared_bytes)
 
         for binding, call in zip(self._bindings, calls, strict=True):
             binding.add_totals(call, memory, self._add_rows)
