@@ -10,7 +10,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import scatter
 
 import edgefuse as ef
-from edgefuse.compiler.trace import watch
+from edgefuse.compiler.trace import pending, steps, watch
 
 NODES, EDGES, WIDTH = 30, 500, 32
 pytestmark = pytest.mark.usefixtures("no_kernels")
@@ -151,6 +151,35 @@ def test_a_small_graph_runs_as_written_unless_fusion_is_asked_for(arguments, mon
     with LargestTensor(EDGES) as largest:
         typed(x, edge_index, edge_index[0] % 3)
     assert largest.size < EDGES * WIDTH * WIDTH
+
+
+class Stateful(pyg.MessagePassing):
+    """No argument of `propagate` has the number of nodes."""
+
+    def forward(self, x, edge_index):
+        state = nn.functional.batch_norm(x[edge_index[0]].tanh(), None, None, training=True)
+        return self.propagate(edge_index, state=state)
+
+    def message(self, state):
+        return state
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("are_many", [False, True])
+def test_many_stored_messages_are_summed_without_atomics(
+    are_many, is_compiled, arguments, monkeypatch
+):
+    launches, layer = [], ef.accelerate(Stateful())
+    monkeypatch.setattr(steps, "MANY_MESSAGES", {"cpu": EDGES + (not are_many)})
+    monkeypatch.setattr(pending, "LISTENERS", [launches.append])
+    torch._dynamo.reset()
+    results = []
+    for each in (torch.compile(layer, backend="aot_eager") if is_compiled else layer, Stateful()):
+        out = each(*arguments)
+        results.append((out, torch.autograd.grad(out.sin().sum(), arguments[0])))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    outputs = [node.op for launch in launches for node, _ in launch.program.outputs]
+    assert ("segment_sum" in outputs or "add" in outputs) == are_many
 
 
 def test_a_choice_of_columns_is_no_gather():

@@ -112,9 +112,8 @@ def _widest_message(module: Module) -> int:
 
 def _with_own_code(function: Any) -> FunctionType:
     """Dynamo counts recompilations for each code object."""
-    return FunctionType(
-        function.__code__.replace(), function.__globals__, closure=function.__closure__
-    )
+    code, defaults = function.__code__.replace(), function.__defaults__
+    return FunctionType(code, function.__globals__, None, defaults, function.__closure__)
 
 
 @functools.cache
@@ -160,7 +159,22 @@ def _message_passing_methods(original: Any) -> dict[str, Any]:
             watch_compiled_graph()
         return original._check_input(self, *args)
 
-    return {"_set_jittable_templates": set_jittable_templates, "_check_input": check_input}
+    def aggregate(
+        self: MessagePassing, inputs: Any, index: Any, ptr: Any = None, dim_size: Any = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling() and dim_size is None and ptr is None:
+            # PyG would break the graph for this, and resume in a frame that is not watched.
+            dim_size = int(index.max()) + 1 if index.numel() else 0
+            watch_compiled_graph()
+        return original.aggregate(self, inputs, index, ptr, dim_size)
+
+    methods: dict[str, Any] = {
+        "_set_jittable_templates": set_jittable_templates,
+        "_check_input": check_input,
+    }
+    if original.aggregate is MessagePassing.aggregate:
+        methods["aggregate"] = functools.wraps(original.aggregate)(_with_own_code(aggregate))
+    return methods
 
 
 def _new(original: Any, optimize: bool) -> Module:

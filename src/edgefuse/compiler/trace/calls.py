@@ -314,7 +314,8 @@ PARSERS: dict[Any, Callable[..., Any]] = {
 STARTERS = {
     func
     for func, parser in PARSERS.items()
-    if parser in (_index_select, _gather, _getitem, _embedding, _repeat)
+    if parser
+    in (_index_select, _gather, _getitem, _embedding, _repeat, _scatter_reduce, _index_reduce)
 } | set(_FILLS)
 """These may be put off although all their arguments are real."""
 

@@ -31,6 +31,8 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _TOO_FEW = (0, 1)
 _MOST_ROWS_PER_EDGE = 16
 """From a table larger than that, a gather is less work than a pass over its rows."""
+MANY_MESSAGES = {"cuda": 2**16}
+_NARROWEST_MESSAGE = 16
 _SYMMETRIC = ("add", "sub", "mul", "div")
 _serials = itertools.count()
 
@@ -96,10 +98,18 @@ class Steps:
         return target.copy_(result)
 
     def _is_worth_a_pass(self, call: calls.Scatter) -> bool:
-        """Stored messages are, if other work may share the pass. A degree is, of sorted ids."""
+        """Stored messages are, if other work may share the pass, or if PyTorch would need atomics
+        for many. A degree is, of sorted ids."""
         source = pending_value(call.source)
         if source and source.step.rows is not NO_ROWS:
             return True
+        rows, size = (hint(n) or 0 for n in (call.source.shape[call.dim], call.source.numel()))
+        fewest = MANY_MESSAGES.get(call.source.device.type, math.inf)
+        is_many = rows >= fewest and size >= rows * _NARROWEST_MESSAGE
+        if is_many and is_dense(call.start.shape[call.dim], rows, _MOST_ROWS_PER_EDGE):
+            return True
+        if not pending_values((call.start, call.source, call.ids)):
+            return False
         if any(value.step.rows is not NO_ROWS for value in self.pending.live()):
             return True
         is_plain = source is not None and self.is_plain(call.ids) and not pending_value(call.ids)
