@@ -177,13 +177,23 @@ def test_wide_products_are_left_to_cublas(width, dtype, is_fused, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("kind", [Mesh, Filter])
 @pytest.mark.parametrize(
-    ("width", "dtype"), [(22, None), (128, torch.bfloat16), (200, torch.float16)], ids=str
+    ("width", "dtype"), [(22, None), (64, torch.bfloat16), (128, torch.float16)], ids=str
 )
-def test_for_the_sanitizers(kind, width, dtype, monkeypatch):
+@pytest.mark.parametrize("has_wgmma", [False, True])
+def test_for_the_sanitizers(has_wgmma, width, dtype, monkeypatch):
+    """It has no half product in cuBLAS, on which racecheck aborts."""
+    theirs, given = Filter(width), arguments(width, 400, "cpu")
+    chip = launch_chain.chip_of(torch.device("cuda", 0))
+    chip = chip._replace(has_wgmma=chip.has_wgmma and has_wgmma)
+    monkeypatch.setattr(recording, "chip_of", lambda device: chip)
     monkeypatch.setattr(launch_chain, "sm_count", lambda device: 1)  # a block takes several tiles
-    check(kind, width, dtype, "cuda")
+    ours = ef.accelerate(copy.deepcopy(theirs).cuda())
+    fused = results(ours, *(each.cuda() for each in given), dtype)
+    for mine, right in zip(fused, results(theirs, *given), strict=True):
+        assert (mine.cpu() - right).norm() <= 16 * torch.finfo(
+            dtype or right.dtype
+        ).eps * right.norm()
 
 
 @pytest.mark.gpu

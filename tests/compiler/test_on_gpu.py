@@ -79,8 +79,11 @@ def pair(request):
         yield theirs, ef.accelerate(copy.deepcopy(theirs))
 
 
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(None, marks=pytest.mark.sanitizer), torch.bfloat16, torch.float16],
+    ids=str,
+)
 def test_within_twice_pytorchs_error_and_the_same_bits_again(pair, dtype):
     (theirs, ours), (x, edge_index) = pair, arguments()
     exact = results(copy.deepcopy(theirs).double(), x.double(), edge_index)
