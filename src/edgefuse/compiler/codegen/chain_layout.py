@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from edgefuse.compiler.codegen.chains import Chip, padded, row_bytes, tiles_of
+from edgefuse.compiler.codegen.chains import Chip, row_bytes, tiles_of
+from edgefuse.compiler.codegen.lanes import round_up
 from edgefuse.compiler.codegen.work import Buffer, Chain, Matrix, read_by
 from edgefuse.compiler.ir import Node
 
@@ -40,14 +41,9 @@ class Layout(NamedTuple):
     @property
     def resident_bytes(self) -> dict[Resident, int]:
         return {
-            each: padded(each.rows, UNIT_ROWS) * row_bytes(each.columns, each.product.attr.dtype)
+            each: round_up(each.rows, UNIT_ROWS) * row_bytes(each.columns, each.product.attr.dtype)
             for each, _ in self.residents.values()
         }
-
-
-def _count_sums(chain: Chain) -> int:
-    """Those of outer products take up to half of the registers."""
-    return sum(node.size for node in chain.products if node.op == "outer")
 
 
 def _suits_wgmma(chain: Chain, chip: Chip) -> bool:
@@ -56,12 +52,12 @@ def _suits_wgmma(chain: Chain, chip: Chip) -> bool:
 
 def bytes_in_flight(chain: Chain, chip: Chip) -> int:
     """Of the rows that a lane has gathered and not yet used: what its registers have room for."""
-    return (128 if _count_sums(chain) else 256) // (1 if _suits_wgmma(chain, chip) else 2)
+    return (128 if chain.outers_size else 256) // (1 if _suits_wgmma(chain, chip) else 2)
 
 
 def layouts(chain: Chain, chip: Chip) -> Iterator[Layout]:
     """The fastest first. The later ones need less shared memory."""
-    sums, places = _count_sums(chain), _allocate(chain)
+    sums, places = chain.outers_size, _allocate(chain)
     shapes = _SHAPES[2:] if sums > _FEW_SUMS else _SHAPES[1:] if sums else _SHAPES
     if _suits_wgmma(chain, chip):
         yield from (Layout(True, *shape, places, _residents(chain)) for shape in shapes)

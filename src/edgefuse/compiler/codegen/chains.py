@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from edgefuse.compiler import ir
+from edgefuse.compiler.codegen.lanes import round_up
 from edgefuse.compiler.codegen.work import Buffer, Pass, Phase, is_barrier, tile_of
 from edgefuse.compiler.ir import Kind, Node, Product
 
@@ -35,13 +36,13 @@ class Chip(NamedTuple):
     allows_tf32: bool = False
 
 
-def padded(width: int, unit: int = FRAGMENT) -> int:
-    return -(-width // unit) * unit
+def padded(width: int) -> int:
+    return round_up(width, FRAGMENT)
 
 
 def row_bytes(width: int, dtype: torch.dtype) -> int:
     """Of a tile. See csrc/compiler/cuda_tile.cuh."""
-    return padded(width * dtype.itemsize, 128)
+    return round_up(width * dtype.itemsize, 128)
 
 
 def is_on_chip(node: Node, chip: Chip | None) -> bool:
@@ -54,7 +55,7 @@ def is_on_chip(node: Node, chip: Chip | None) -> bool:
 
 
 def _cycles_on_chip(shape: Product, chip: Chip) -> float:
-    """Of an SM, for an edge. It waits for operands, or in fp32 for three products of halves."""
+    """Of an SM, for an edge. It waits for operands, or in fp32 for three tf32 products."""
     inner, columns, dtype = shape
     entries = padded(inner) * padded(columns)
     if dtype == torch.float32 and not chip.allows_tf32:
@@ -88,7 +89,9 @@ def members(
             continue
         wider = tiles.union(tiles_of(node))
         size = sum(row_bytes(each.node.size, each.dtype) for each in wider) * _LOWEST_TILE
-        more = padded(node.attr.inner, 32) * padded(node.attr.columns, 32) * (node.op == "outer")
+        more = (
+            round_up(node.attr.inner, 32) * round_up(node.attr.columns, 32) * (node.op == "outer")
+        )
         # About half of the tiles are in use at a time. If all are, they fit at half the height.
         if (not chosen or size <= 1.5 * chip.shared_bytes) and accumulators + more <= _ACCUMULATORS:
             chosen.append(node)

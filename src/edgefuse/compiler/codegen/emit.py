@@ -1,8 +1,10 @@
 """What the CPU's and CUDA's source have in common: the arguments, and the text of each value."""
 
 import abc
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +15,7 @@ from edgefuse.compiler.functions import FUNCTIONS
 from edgefuse.compiler.indexing import Index
 from edgefuse.compiler.ir import Kind, Node
 
+Key = TypeVar("Key")
 C_TYPES = {
     torch.float64: "double",
     torch.float32: "float",
@@ -35,6 +38,11 @@ _PARAMETERS = {
 
 def indent(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
+
+
+def starts(sizes: Mapping[Key, int], first: int = 0) -> dict[Key, int]:
+    """Of things that lie end to end."""
+    return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=first), strict=False))
 
 
 class Emitter(abc.ABC):

@@ -2,8 +2,8 @@
 
 from edgefuse.compiler.codegen.chain_layout import Layout, bytes_in_flight, layouts
 from edgefuse.compiler.codegen.chains import Chip, tiles_of
-from edgefuse.compiler.codegen.emit import C_TYPES, indent
-from edgefuse.compiler.codegen.emit_products import ByWarpgroups, ByWarps, starts
+from edgefuse.compiler.codegen.emit import C_TYPES, indent, starts
+from edgefuse.compiler.codegen.emit_products import ByWarpgroups, ByWarps
 from edgefuse.compiler.codegen.emit_stage import StageEmitter
 from edgefuse.compiler.codegen.work import Chain, Pass
 from edgefuse.compiler.ir import Node
@@ -16,9 +16,8 @@ class ChainEmitter:
     """The kernel's arguments are those of each stage, the matrices, and room for the sums."""
 
     def __init__(self, chain: Chain, chip: Chip) -> None:
-        self.chain, self._outers = chain, [node for node in chain.products if node.op == "outer"]
-        self.outers_at = starts({node: node.size for node in self._outers})
-        self.outers_size = sum(node.size for node in self._outers)
+        self.chain = chain
+        self.outers_at = starts({node: node.size for node in self.chain.outers})
         tiles = dict.fromkeys(tile for node in chain.products for tile in tiles_of(node))
         self._tiles = {tile: f"Tile{k}" for k, tile in enumerate(tiles)}
         self._ids: list[int] = []
@@ -102,13 +101,16 @@ class ChainEmitter:
                 f"work{k}.setup();",
                 "__syncthreads();",  # the stages share their scratch
             ]
-        lines += [f"{self.products.sums(node)} outer{k};" for k, node in enumerate(self._outers)]
+        lines += [
+            f"{self.products.sums(node)} outer{k};" for k, node in enumerate(self.chain.outers)
+        ]
         return [*lines, "await_copies();", *self.products.barrier]
 
     def _close(self) -> list[str]:
         lines = [f"work{k}.close();" for k in range(len(self.stages))]
         for k, first in enumerate(self.outers_at.values()):
-            lines.append(f"outer{k}.save(call.sums + blockIdx.x * {self.outers_size} + {first});")
+            room = f"call.sums + blockIdx.x * {self.chain.outers_size} + {first}"
+            lines.append(f"outer{k}.save({room});")
         return lines
 
     def _fetches(self, tile: str) -> list[str]:
@@ -159,7 +161,7 @@ class ChainEmitter:
             *(f"{each}::clear_padding<kThreads>();" for each in tiles),
             *self.products.barrier,
         ]
-        if not (self._outers and tiles):
+        if not (self.chain.outers and tiles):
             return lines
         clears = [f"{each}::clear_from<kThreads>(tile.last + 1 - tile.first);" for each in tiles]
         return [
@@ -171,5 +173,5 @@ class ChainEmitter:
 
     def _product(self, node: Node) -> str:
         if node.op == "outer":
-            return f"outer{self._outers.index(node)}.add();"
+            return f"outer{self.chain.outers.index(node)}.add();"
         return self.products.multiply(node)

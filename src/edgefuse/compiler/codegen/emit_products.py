@@ -1,22 +1,13 @@
 """A chain's matrix products as CUDA, for the two kinds of tensor-core instructions."""
 
 import abc
-import itertools
-from collections.abc import Mapping
-from typing import TypeVar
 
 from edgefuse.compiler.codegen.chain_layout import UNIT_ROWS, Layout
 from edgefuse.compiler.codegen.chains import FRAGMENT, Chip, padded, tiles_of
-from edgefuse.compiler.codegen.emit import C_TYPES, indent
-from edgefuse.compiler.codegen.lanes import WARP
+from edgefuse.compiler.codegen.emit import C_TYPES, indent, starts
+from edgefuse.compiler.codegen.lanes import WARP, round_up
 from edgefuse.compiler.codegen.work import Buffer, Chain
 from edgefuse.compiler.ir import Node
-
-Key = TypeVar("Key")
-
-
-def starts(sizes: Mapping[Key, int], first: int = 0) -> dict[Key, int]:
-    return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=first), strict=False))
 
 
 class Products(abc.ABC):
@@ -116,7 +107,7 @@ class ByWarpgroups(Products):
         layout, lines = self._layout, super().declarations()
         places = starts(layout.resident_bytes, layout.tile_bytes)
         for k, (each, place) in enumerate(places.items()):
-            shape = f"{padded(each.rows, UNIT_ROWS)}, {each.columns}"
+            shape = f"{round_up(each.rows, UNIT_ROWS)}, {each.columns}"
             lines.append(
                 f"using Matrix{k} = Tile<{C_TYPES[each.product.attr.dtype]}, {shape}, {place}>;"
             )

@@ -2,9 +2,10 @@
 
 import torch
 
-from edgefuse.compiler.codegen.emit import indent
+from edgefuse.compiler.codegen.emit import indent, starts
 from edgefuse.compiler.codegen.emit_cuda import CudaEmitter
 from edgefuse.compiler.codegen.kernel import Kernel, Memory
+from edgefuse.compiler.codegen.lanes import round_up
 from edgefuse.compiler.codegen.work import Buffer, Pass
 from edgefuse.compiler.ir import Node
 
@@ -26,7 +27,7 @@ class StageEmitter(CudaEmitter):
         self._id_places = [ids.index(each) for each in self.id_vectors]
         self.gathered = [node for node in self.gathered if not self._tile(node.attr)]
         self._constants = {
-            state: -(-self.layout(state).slots // 4) * 4 * self.lanes
+            state: round_up(self.layout(state).slots, 4) * self.lanes
             for state, _ in self.kernel.parts["start"]
         }
         self.constants_size = sum(self._constants.values())
@@ -48,10 +49,10 @@ class StageEmitter(CudaEmitter):
         return {"edge": "tile.edge(row)", "row": "row", "is_real": "tile.has(row)", **ids}
 
     def methods(self, edge_parameters: str, edge_indices: list[str]) -> list[str]:
-        copies, first = [], 0
-        for state, size in self._constants.items():
-            copies.append(f"exchange<kSaves, kLanes>(state{state.attr}, kept + {first});")
-            first += size
+        copies = [
+            f"exchange<kSaves, kLanes>(state{state.attr}, kept + {first});"
+            for state, first in starts(self._constants).items()
+        ]
         return [
             *super().methods(edge_parameters, edge_indices),
             "template <bool kSaves> EF_METHOD void exchange_constants(float* kept) {",

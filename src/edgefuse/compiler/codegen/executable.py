@@ -124,11 +124,9 @@ class Executable:
     def _call(self, call: Call, operands: list[Tensor], arguments: Arguments) -> Tensor:
         node: Node = call.result.node
         if call.matrix:
-            (x, source), (inner, columns, dtype) = operands, node.attr
-            source = source.contiguous()
+            source, shape = operands[1].contiguous(), (node.attr.inner, node.attr.columns)
             first = source.storage_offset() + call.matrix.offset
-            matrix = source.as_strided((inner, columns), call.matrix.strides, first).to(dtype)
-            return (x.to(dtype).reshape(-1, inner) @ matrix).view(arguments.shape(node))
+            operands = [operands[0], source.as_strided(shape, call.matrix.strides, first)]
         if not call.is_copy:
             if node.op not in ir.PRODUCTS:
                 operands = [each.to(self.real) for each in operands]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from edgefuse.compiler import ir
-from edgefuse.compiler.codegen.lanes import VECTOR
+from edgefuse.compiler.codegen.lanes import VECTOR, round_up
 from edgefuse.compiler.codegen.work import Buffer, Online, Pass
 from edgefuse.compiler.indexing import Index
 from edgefuse.compiler.ir import Kind, Node, where
@@ -99,7 +99,7 @@ class Kernel:
         partials, size = {}, 0
         for node, state in states.items():
             partials[node] = _leaf("memory", Memory("partials", "slot", size), node.size, "slot")
-            size += _in_whole_vectors(node.size)
+            size += round_up(node.size, VECTOR)
             start = -math.inf if node.op == "segment_max" else 0
             self.parts["start"].append((state, ir.const(start, node.size)))
             self.parts["save"].append((partials[node], state))
@@ -146,7 +146,7 @@ class Kernel:
             state = self._new_state(node.size)
             target = _leaf("memory", Memory("totals", "task", size), node.size, "task")
             self.totals_at[node] = size
-            size += _in_whole_vectors(node.size)
+            size += round_up(node.size, VECTOR)
             zeros = ir.const(0, node.size)
             self.parts["setup"] += [(state, zeros), (target, zeros)]
             self.parts[part].append((state, state + self._value(node.args[0], at)))
@@ -167,10 +167,6 @@ class Kernel:
                 earlier = "start" if node.kind or self._is_stage else "setup"
                 self.parts[earlier].append((kept[node], node))
         self.parts[part] = list(zip(targets, ir.substitute(values, kept), strict=True))
-
-
-def _in_whole_vectors(size: int) -> int:
-    return -(-size // VECTOR) * VECTOR
 
 
 def _leaf(op: str, attr: object, size: int, at: At) -> Node:

@@ -65,5 +65,9 @@ def own_slots(reader: Layout, source: Layout, positions: np.ndarray) -> list[int
     return slots
 
 
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
 def _power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()

@@ -15,6 +15,7 @@ from edgefuse.compiler.codegen.emit import Emitter
 from edgefuse.compiler.codegen.emit_cpu import CpuEmitter
 from edgefuse.compiler.codegen.emit_cuda import SHARED_BYTES, CudaEmitter
 from edgefuse.compiler.codegen.kernel import Kernel
+from edgefuse.compiler.codegen.lanes import round_up
 from edgefuse.compiler.codegen.work import Buffer, Pass
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Kind
@@ -93,7 +94,7 @@ class CpuLauncher(Launcher):
 
 
 class RowAdder:
-    """The sum of many short rows on a GPU, in a third of the time of PyTorch's."""
+    """The sum of many short rows on a GPU, at which PyTorch's reduction is slow."""
 
     def __init__(self, device: torch.device) -> None:
         self._entry = nvrtc.load('#include "compiler/cuda_total.cuh"\n', device)
@@ -120,12 +121,14 @@ class CudaLauncher(Launcher):
 
     def tasks(self, count: int, num_slots: int) -> Tasks:
         groups, is_over_edges = self._groups, self.work.like.kind is Kind.EDGE
-        longest = (_ROUNDS_WITH_TOTALS if self.work.totals else _ROUNDS) << 3 * is_over_edges
+        longest = (_ROUNDS_WITH_TOTALS if self.work.totals else _ROUNDS) * (
+            8 if is_over_edges else 1
+        )
         rounds = min(count * self.emitter.lanes * self.emitter.strips // _BUSY_THREADS + 1, longest)
         wanted = [-(-count // rounds), -(-num_slots // 4)]
         if self.work.totals:
             wanted = [min(each, _MOST_TOTALS) for each in wanted]
-        return Tasks(*[-(-each // groups) * groups for each in wanted])
+        return Tasks(*[round_up(each, groups) for each in wanted])
 
     def launch(self, arguments: bytes, tasks: Tasks) -> None:
         for name, count in (("edgefuse_pass", tasks.for_all), ("edgefuse_merge", tasks.for_hubs)):

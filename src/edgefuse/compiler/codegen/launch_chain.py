@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.backends.card import sm_count
+from edgefuse.backends.card import sm_count, too_old_reason
 from edgefuse.compiler.codegen.binding import Binding, Extent, Tasks
 from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.emit_chain import ChainEmitter
 from edgefuse.compiler.codegen.launch import RowAdder
 from edgefuse.compiler.codegen.work import Buffer, Chain
 from edgefuse.compiler.interpreter import Arguments
+from edgefuse.context import is_cuda
 from edgefuse.native import BuildError, nvrtc
 
-_OLDEST_GPU = (8, 0)
 _PACKING_GRID, _PACKING_THREADS = (64, 1), 256
 
 
 @functools.cache
 def chip_of(device: torch.device) -> Chip | None:
     """None where chains do not run."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+    if not is_cuda(device) or too_old_reason(device):
         return None
     card: Any = torch.cuda.get_device_properties(device)
     return Chip(card.shared_memory_per_block_optin, has_wgmma=(card.major, card.minor) == (9, 0))
@@ -49,7 +49,7 @@ class ChainLauncher:
         held = [memory[matrix.source].contiguous() for matrix in self.chain.matrices.values()]
         held.append(torch.empty(room, dtype=torch.uint8, device=device))
         held.append(
-            sums := torch.empty(blocks, emitter.outers_size, dtype=torch.float32, device=device)
+            sums := torch.empty(blocks, self.chain.outers_size, dtype=torch.float32, device=device)
         )
         addresses = struct.pack(f"{len(held)}q", *map(Tensor.data_ptr, held))
         if room:

@@ -1,6 +1,7 @@
 """The steps that a program is scheduled into, and the buffers between them."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import torch
@@ -79,6 +80,15 @@ class Chain:
     def products(self) -> list[Node]:
         """And outer products."""
         return [node for phase in self.phases for node in phase.products]
+
+    @property
+    def outers(self) -> list[Node]:
+        return [node for node in self.products if node.op == "outer"]
+
+    @functools.cached_property
+    def outers_size(self) -> int:
+        """A block keeps that many sums in registers, which is up to half of them."""
+        return sum(node.size for node in self.outers)
 
     @property
     def stores(self) -> list[Buffer]:

@@ -106,7 +106,7 @@ def _graph(
     sizes, wraps = (source[1], destination[1]), (source[0].wraps, destination[0].wraps)
     try:
         if is_intercepted():
-            return Graph(traced_store(pair, *sizes, list(wraps)))
+            return Graph(traced_store(pair, *sizes, wraps))
         found = find([pair], sizes, wraps=wraps)
     except ValueError as error:
         raise IndexError(str(error)) from None  # as indexing does
