@@ -1,9 +1,10 @@
 """How the calling code is being run: traced or not, on which stream, and with which backend."""
 
+import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,12 +82,27 @@ class Selection(NamedTuple):
 
 class _ThreadState(threading.local):
     selection = Selection()
+    is_tracing_for_replay = False
 
 
 # The selection is kept twice. The compiler can guard on a `threading.local`, and autograd carries
 # PyTorch's own thread state to the threads on which it recomputes a checkpoint.
 _thread = _ThreadState()
 _AUTOGRAD_KEY = "edgefuse.backend"
+
+
+def is_tracing_for_replay() -> bool:
+    """Whether the tracer is that of `ef.capture`, whose program keeps our kernels."""
+    return _thread.is_tracing_for_replay
+
+
+@contextlib.contextmanager
+def tracing_for_replay() -> Iterator[None]:
+    _thread.is_tracing_for_replay = True
+    try:
+        yield
+    finally:
+        _thread.is_tracing_for_replay = False
 
 
 def selection() -> Selection:

@@ -134,10 +134,9 @@ def _run(executable: Executable, call: Invocation, inputs: Sequence[Tensor | Non
     if not (is_intercepted() or call.graphs[0]._store.traced):
         with torch._C._DisableAutocast():
             return executable.run(Arguments(call.graphs, inputs, call.scalars))
-    _executables[executable.name] = executable
     stores = [graph._store.with_key() for graph in call.graphs]
     return torch.ops.edgefuse.edge_program.default(
-        executable.name,
+        register(executable),
         [store.edge_index for store in stores],
         [store.key for store in stores],
         [size for store in stores for size in (store.num_src, store.num_dst)],
@@ -148,6 +147,12 @@ def _run(executable: Executable, call: Invocation, inputs: Sequence[Tensor | Non
 
 
 _executables: dict[str, Executable] = {}
+executable_named = _executables.__getitem__
+
+
+def register(executable: Executable) -> str:
+    """Returns the name by which the operator finds it."""
+    return _executables.setdefault(executable.name, executable).name
 
 
 def _arguments(store_of: Callable[..., EdgeStore], name: str, *lists: Any) -> Arguments:

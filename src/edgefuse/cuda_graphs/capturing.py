@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -13,10 +14,13 @@ _abandoned: list[torch.cuda.CUDAGraph] = []
 
 
 @contextlib.contextmanager
-def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[Capture]:
+def capturing(
+    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None
+) -> Iterator[Capture]:
+    """By default the graph gets a memory pool of its own."""
     torch.cuda.synchronize(stream.device)
-    torch.cuda.empty_cache()  # the capture has a memory pool of its own
-    pool = torch.cuda.graph_pool_handle()
+    torch.cuda.empty_cache()  # no pool can use what another has cached
+    pool = pool or torch.cuda.graph_pool_handle()
     with torch.cuda.stream(stream):
         # By default CUDA would also refuse other threads' calls, such as a prefetcher's.
         graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -28,6 +32,21 @@ def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterato
         except BaseException:
             _abandon(graph, pool, stream.device)
             raise
+
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """After the current stream's work so far, and before its next."""
+    if stream is None:
+        yield
+        return
+    outer = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        outer.wait_stream(stream)
 
 
 def _abandon(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], device: torch.device) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import Module, Parameter
 
 from edgefuse.cuda_graphs.memory import storages_of
@@ -14,6 +15,7 @@ from edgefuse.cuda_graphs.reach import CONSTANTS, Reference, references_from
 from edgefuse.graph import Graph
 from edgefuse.graph.capture import Addresses
 
+TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _MISSING = object()
 
 
@@ -71,22 +73,41 @@ class Guards:
         return Guards(guard for guard in self._all if guard.is_mode)
 
 
+class Gradients(list[tuple[Tensor, Tensor]]):
+    """Parameters, each with the tensor in which a recording expects its gradient."""
+
+    def load(self) -> None:
+        moved = [pair for pair in self if pair[0].grad is not pair[1] and pair[0].grad is not None]
+        if moved:
+            torch._foreach_copy_([new for _, new in moved], [old.grad for old, _ in moved])  # type: ignore[misc]
+        for parameter, gradient in moved:
+            parameter.grad = gradient
+
+
 class Survey:
     """All that a step can reach, taken just before it runs."""
 
-    def __init__(self, root: Any, more_guards: list[Guard]) -> None:
+    def __init__(self, root: Any, more_guards: list[Guard], is_for_cpu: bool = False) -> None:
         self._references = references_from(root)
         self._more_guards = more_guards
         objects = {id(each.value): each.value for each in self._references}
         self.tensors = [each for each in objects.values() if issubclass(type(each), Tensor)]
         self._storages = {id(tensor): storages_of(tensor) for tensor in self.tensors}
-        self._properties = {key: list(_properties_of(each)) for key, each in objects.items()}
+        self.objects = [root, *objects.values()]
+        self._lengths = [
+            (each, len(each))
+            for each in self.objects
+            if issubclass(type(each), (list, dict, deque))
+        ]
+        self._properties = {
+            key: list(_properties_of(each, is_for_cpu)) for key, each in objects.items()
+        }
 
     def guards(self, touched: Addresses) -> Guards:
         """Once the step has run: on what it depends on, and on every way that leads there."""
         leading_to = defaultdict(list)
         for reference in self._references:
-            if type(reference.value) not in CONSTANTS and not _is_new_gradient(reference):
+            if type(reference.value) not in CONSTANTS and not _is_gradient(reference):
                 leading_to[id(reference.value)].append(reference)
         kept = {id(each): each for each in self._references if self._matters(each, touched)}
         objects: dict[int, list[Guard]] = {}
@@ -119,21 +140,36 @@ class Survey:
             reference.assign(reference.value)
         return assignments
 
-    def consumed_gradients(self, touched: Addresses) -> list[tuple[Tensor, Tensor]]:
-        """Once the step has run: each `grad` that it read and then replaced, after its owner."""
-        return [
+    def remove_traced(self) -> str | None:
+        """After `undo`: takes out what else a traced step has kept, and says where that was."""
+        where = None
+        for reference in self._references:
+            if (value := _current(reference)) is not reference.value and holds_traced(value):
+                reference.assign(reference.value)
+                where = _guard(reference).name
+        for container, length in self._lengths:
+            keys = list(container if isinstance(container, dict) else range(len(container)))
+            for key in reversed(keys[length:]):
+                if holds_traced(container[key]):
+                    del container[key]
+                    where = f"a {type(container).__name__}"
+        return where
+
+    def gradients(self, touched: Addresses) -> "Gradients":
+        """Once the step has run: each `grad` that it found, and read or added to."""
+        return Gradients(
             (reference.parent, reference.value)
             for reference in self._references
-            if _is_new_gradient(reference)
+            if _is_gradient(reference)
             and reference.value is not None
             and touched.touch(self._storages[id(reference.value)])
-        ]
+        )
 
     def _matters(self, reference: Reference, touched: Addresses) -> bool:
         kind = type(reference.value)
         if _is_mode(reference):
             return True
-        if _is_new_gradient(reference) or (reference.key == "grad" and reference.value is None):
+        if _is_gradient(reference):
             return False
         if issubclass(kind, Tensor) and touched.touch(self._storages[id(reference.value)]):
             return True
@@ -155,7 +191,7 @@ def _guard(reference: Reference) -> Guard:
     )
 
 
-def _properties_of(subject: Any) -> Iterator[Guard]:
+def _properties_of(subject: Any, is_for_cpu: bool) -> Iterator[Guard]:
     """What can change in an object while every reference stays."""
     kind = type(subject)
     if issubclass(kind, (list, dict, deque)):
@@ -163,8 +199,10 @@ def _properties_of(subject: Any) -> Iterator[Guard]:
     elif issubclass(kind, Module):
         yield Guard.on(_hooks, subject, f"a hook of {kind.__name__}")
     elif kind in (Tensor, Parameter) and subject.layout == torch.strided and storages_of(subject):
-        yield Guard.on(_placement, subject, "a tensor's `data`, `grad` or `requires_grad`")
-        if subject.is_cpu and subject.numel() == 1:  # a kernel takes it as a number
+        yield Guard.on(_placement, subject, "a tensor's `data` or `requires_grad`")
+        if subject.requires_grad and subject.is_leaf:  # accumulation goes back and forth
+            yield Guard.on(_has_gradient, subject, "whether a `grad` is None", is_mode=True)
+        if subject.is_cpu and subject.numel() == 1 and not is_for_cpu:  # a kernel bakes it in
             yield Guard.on(_number, subject, "a number in a tensor on the CPU")
 
 
@@ -177,8 +215,11 @@ def _hooks(module: Module, _: None) -> tuple[int, ...]:
 
 
 def _placement(tensor: Tensor, _: None) -> tuple[Any, ...]:
-    is_leaf = tensor.requires_grad and tensor.is_leaf
-    return tensor.data_ptr(), tensor.shape, is_leaf, is_leaf and tensor.grad is None
+    return tensor.data_ptr(), tensor.shape, tensor.requires_grad and tensor.is_leaf
+
+
+def _has_gradient(tensor: Tensor, _: None) -> bool:
+    return tensor.grad is not None
 
 
 def _number(tensor: Tensor, _: None) -> str:
@@ -189,9 +230,21 @@ def _is_mode(reference: Reference) -> bool:
     return issubclass(type(reference.parent), Module) and reference.key == "training"
 
 
-def _is_new_gradient(reference: Reference) -> bool:
-    """Autograd assigns `grad` afresh, or else adds to it in place."""
-    return issubclass(type(reference.parent), Tensor) and _current(reference) is not reference.value
+def _is_gradient(reference: Reference) -> bool:
+    """Autograd assigns it afresh, or adds to it. Either way a replay can copy it into place."""
+    if not issubclass(type(reference.parent), Tensor):
+        return False
+    old = reference.value
+    return old is None or old.layout == torch.strided or _current(reference) is not old
+
+
+def _is_traced(value: Any) -> bool:
+    return issubclass(type(value), TRACED)
+
+
+def holds_traced(root: Any) -> bool:
+    """Whether it is, or leads to, a stand-in that has no meaning once the trace has ended."""
+    return _is_traced(root) or any(_is_traced(each.value) for each in references_from(root))
 
 
 def _current(place: Guard | Reference) -> Any:

@@ -21,7 +21,7 @@ def frozen_settings(optimizers: Sequence[Optimizer]) -> list[Any]:
     for optimizer in optimizers:
         settings.append(id(optimizer.param_groups))  # `load_state_dict` replaces it
         for group in optimizer.param_groups:
-            skipped = ("params", "lr") if _capture_flags(optimizer, group) else ("params",)
+            skipped = ("params", "lr") if _follows_rate(optimizer, group) else ("params",)
             settings += [
                 id(value) if isinstance(value, Tensor) else value
                 for key, value in group.items()
@@ -35,18 +35,21 @@ class LearningRates:
 
     def __init__(self, optimizers: Sequence[Optimizer], device: torch.device) -> None:
         self._optimizers = optimizers
-        self._groups = [
-            (group, flags, torch.zeros((), dtype=_scalar_dtype(group | flags), device=device))
-            for optimizer in optimizers
-            for group in optimizer.param_groups
-            if (flags := _capture_flags(optimizer, group))
-        ]
+        self._settings, self._groups = [], []
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                flags = _capture_flags(optimizer, group)
+                if _follows_rate(optimizer, group):
+                    rate = torch.zeros((), dtype=_scalar_dtype(group | flags), device=device)
+                    self._groups.append((group, rate))
+                    flags |= {"lr": rate}
+                self._settings.append((group, flags))
         self._uploaded: list[Any] = [None] * len(self._groups)
         for optimizer in optimizers:
             _move_state_to_gpu(optimizer, device)
 
     def upload(self) -> None:
-        for i, (group, _, rate) in enumerate(self._groups):
+        for i, (group, rate) in enumerate(self._groups):
             if isinstance(group["lr"], Tensor):
                 rate.copy_(group["lr"])
             elif group["lr"] != self._uploaded[i]:
@@ -55,27 +58,35 @@ class LearningRates:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        originals = [
-            {key: group[key] for key in ("lr", *flags)} for group, flags, _ in self._groups
-        ]
-        versions = [rate._version for *_, rate in self._groups]
-        for group, flags, rate in self._groups:
-            group.update(flags, lr=rate)
+        originals = [{key: group[key] for key in ("lr", *flags)} for group, flags in self._settings]
+        for group, flags in self._settings:
+            group.update(flags)
+        rates = [(group, group["lr"], _version(group["lr"])) for group, _ in self._settings]
         try:
             yield
-            for (group, _, rate), version in zip(self._groups, versions, strict=True):
-                if group["lr"] is not rate or rate._version != version:
+            for group, rate, version in rates:
+                if group["lr"] is not rate or _version(rate) != version:
                     raise CaptureError("it sets the learning rate; step the scheduler outside it")
         finally:
-            for (group, _, _), original in zip(self._groups, originals, strict=True):
+            for (group, _), original in zip(self._settings, originals, strict=True):
                 group.update(original)
             for optimizer in self._optimizers:
                 # Its later eager steps are deliberate, and need no advice about `capturable`.
                 optimizer._warned_capturable_if_run_uncaptured = True
 
 
+def _version(rate: Any) -> int | None:
+    return rate._version if isinstance(rate, Tensor) and not rate.is_inference() else None
+
+
+def _follows_rate(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """If not, the rate is recorded as a number. A fused kernel would round fp64's to fp32."""
+    flags = _capture_flags(optimizer, group)
+    return bool(flags) and not ((group | flags).get("fused") and _is_wide(group))
+
+
 def _capture_flags(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """The settings under which a group reads its rate from the GPU; empty if there are none."""
+    """The settings under which a group's step waits for nothing; empty if there are none."""
     flags: dict[str, Any] = {"capturable": True} if "capturable" in group else {}
     # SGD reads a tensor rate only when fused. For Adam, fusing saves some twenty small kernels.
     fuses_adam = isinstance(optimizer, Adam) and group["foreach"] is None and not _is_wide(group)
@@ -101,7 +112,7 @@ def _move_state_to_gpu(optimizer: Optimizer, device: torch.device) -> None:
                 raise CaptureError(f"{name} has a parameter on {parameter.device}, not on {device}")
             state = optimizer.state.get(parameter, {})
             for key, value in state.items():
-                if value is None or (isinstance(value, Tensor) and value.is_cuda):
+                if value is None or (isinstance(value, Tensor) and value.device == device):
                     continue
                 if not (isinstance(value, Tensor) and "capturable" in group):
                     raise CaptureError(

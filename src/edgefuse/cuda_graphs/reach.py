@@ -60,7 +60,7 @@ def references_from(root: Any) -> list[Reference]:
 
     while queue:
         parent = queue.popleft()
-        if type(parent) is FunctionType and _is_users(parent.__globals__.get("__name__")):
+        if type(parent) is FunctionType and is_users_function(parent):
             for name in _names_in(parent.__code__) - names:
                 names.add(name)
                 for reference in unnamed.pop(name, ()):
@@ -116,7 +116,7 @@ def _references_of(parent: Any) -> Iterator[Reference]:
 
 
 def _variables_of(function: FunctionType) -> Iterator[Reference]:
-    is_users = _is_users(function.__globals__.get("__name__"))
+    is_users = is_users_function(function)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             value = cell.cell_contents
@@ -138,6 +138,10 @@ def _attributes(parent: Any, names: Any) -> Iterator[Reference]:
 
 def _entries(parent: Any, mapping: Any) -> Iterator[Reference]:
     return (Reference(parent, getitem, mapping, *item) for item in list(mapping.items()))
+
+
+def is_users_function(function: FunctionType) -> bool:
+    return _is_users(function.__globals__.get("__name__"))
 
 
 def _is_users(module: Any) -> bool:

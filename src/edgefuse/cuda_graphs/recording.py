@@ -1,8 +1,9 @@
 """One captured run of a step, with the buffers that its replays read and write."""
 
+import contextlib
 import pickle
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -12,24 +13,34 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from edgefuse import context
+from edgefuse.compiler.trace.ids import storage_of
 from edgefuse.cuda_graphs.capturing import capturing
 from edgefuse.cuda_graphs.errors import CaptureError, HostRandomError, explain
 from edgefuse.cuda_graphs.guards import Guard, Survey
 from edgefuse.cuda_graphs.memory import hold_all_tensors
 from edgefuse.cuda_graphs.optimizers import LearningRates, frozen_settings, parameters_of
+from edgefuse.cuda_graphs.pattern import is_data, is_same
 from edgefuse.graph import cache
+from edgefuse.graph.checks import check_bounds
 from edgefuse.graph.store import outside_inference_mode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def survey_of(step: Callable[..., Any], arguments: Any, optimizers: Sequence[Optimizer]) -> Survey:
+def survey_of(
+    step: Callable[..., Any],
+    arguments: Any,
+    optimizers: Sequence[Optimizer],
+    is_for_cpu: bool = False,
+) -> Survey:
     settings = "an optimizer setting (for OneCycleLR, pass cycle_momentum=False)"
     guards = [
         Guard.on(lambda each, _: frozen_settings(each), optimizers, settings),
         Guard.on(lambda *_: _pytorch_modes(), None, "a mode of PyTorch", is_mode=True),
     ]
-    return Survey((step, arguments, tuple(optimizers), parameters_of(optimizers)), guards)
+    return Survey(
+        (step, arguments, tuple(optimizers), parameters_of(optimizers)), guards, is_for_cpu
+    )
 
 
 class Recording:
@@ -59,11 +70,9 @@ class Recording:
                 capturing(self._graph, stream) as capture,
                 self._rates.in_use(),
                 cache.offering(conversions, capture) as self.conversions,
+                no_host_random(),
             ):
-                host_random = _host_random_state()
                 self._outputs = pytree.tree_map_only(Tensor, Tensor.detach, step(*args, **kwargs))
-                if _host_random_state() != host_random:
-                    raise HostRandomError
                 self._check_outputs()
                 touched = capture.addresses()
         except Exception as error:
@@ -74,7 +83,7 @@ class Recording:
         # A reused conversion stands for ids that the recording therefore need not read.
         touched.add(array for use in self.conversions.values() for array in use.arrays)
         self.guards = survey.guards(touched)
-        self._consumed_gradients = survey.consumed_gradients(touched)
+        self._gradients = survey.gradients(touched)
         self._assignments = survey.undo()
         self._held = [each for each in tensors if touched.touch(each[1])]
         self._edited = [
@@ -82,23 +91,23 @@ class Recording:
             for i, version in buffers.items()
             if i in edited or self._inputs[i]._version != version
         ]
+        unedited = {storage_of(self._inputs[i]) for i in buffers if i not in self._edited}
+        self._bounds = [each for each in capture.asserted if storage_of(each.values) in unedited]
+        capture.asserted.clear()
+
+    def takes(self, arguments: Arguments) -> bool:
+        leaves, structure = pytree.tree_flatten(arguments)
+        return structure == self._structure and all(map(_can_stand_for, self._inputs, leaves))
 
     def load(self, arguments: Arguments) -> bool:
         """Gets a replay ready. False if an `edge_index` no longer holds the recorded edges."""
-        leaves, structure = pytree.tree_flatten(arguments)
-        if structure != self._structure:
-            raise ValueError(
-                "a captured step must be called with the arguments that it was captured with"
-            )
-        for position, (static, leaf) in enumerate(zip(self._inputs, leaves, strict=True)):
-            _check_argument(position, static, leaf)
+        for static, leaf in zip(self._inputs, pytree.tree_leaves(arguments), strict=True):
             if is_data(static):
                 static.copy_(leaf)
-        for parameter, static in self._consumed_gradients:
-            if parameter.grad is not None and parameter.grad is not static:
-                static.copy_(parameter.grad)
+        self._gradients.load()
         self._rates.upload()
-        # Last, because it waits for the GPU, which is then idle until the replay starts.
+        # Last, because these wait for the GPU, which is then idle until the replay starts.
+        check_bounds(*self._bounds)
         return cache.are_current(list(self.conversions.values()))
 
     def replay(self, arguments: Arguments) -> Any:
@@ -124,25 +133,10 @@ class Recording:
                 raise CaptureError(f"it returns a tensor on {output.device}, not on {self._device}")
 
 
-def is_data(leaf: Any) -> bool:
-    """Tensors that need a gradient are the step's weights: they stay where they are."""
-    return isinstance(leaf, Tensor) and not leaf.requires_grad
-
-
-def _check_argument(position: int, static: Any, given: Any) -> None:
+def _can_stand_for(static: Any, given: Any) -> bool:
     if is_data(static) and is_data(given):
-        if (given.shape, given.dtype) != (static.shape, static.dtype):
-            raise ValueError(
-                f"argument {position} is {given.dtype} {list(given.shape)}, but the step was "
-                f"captured with {static.dtype} {list(static.shape)}"
-            )
-    elif given is not static and not (
-        isinstance(given, (int, float, str)) and type(given) is type(static) and given == static
-    ):
-        raise ValueError(
-            f"argument {position} ({type(given).__name__}) is not the one that was captured; "
-            "only tensors that need no gradient may change between calls"
-        )
+        return (given.shape, given.dtype) == (static.shape, static.dtype)
+    return is_same(static, given)
 
 
 def _pytorch_modes() -> tuple[Any, ...]:
@@ -155,6 +149,14 @@ def _pytorch_modes() -> tuple[Any, ...]:
         torch.backends.cuda.matmul.fp32_precision,
         context.selection(),
     )
+
+
+@contextlib.contextmanager
+def no_host_random() -> Iterator[None]:
+    before = _host_random_state()
+    yield
+    if _host_random_state() != before:
+        raise HostRandomError
 
 
 def _host_random_state() -> tuple[Any, ...]:

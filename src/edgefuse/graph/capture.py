@@ -60,6 +60,8 @@ class Capture:
 
     def __init__(self, graph: int) -> None:
         self._graph = c_void_p(graph)
+        self.asserted: list[Any] = []
+        """The bounds of ids that it checks by a device assertion, which ends the process's work."""
         self._by_node: dict[int, list[int] | None] = {}
 
     def count_nodes(self) -> int:

@@ -49,7 +49,8 @@ def check_bounds(*all_bounds: Bounds) -> int:
     if not bounds:
         return -1
     extremes = [torch.aminmax(each.values) for each in bounds]
-    if current_capture(bounds[0].values.device) is not None:
+    if (capture := current_capture(bounds[0].values.device)) is not None:
+        capture.asserted += bounds
         for each, (lowest, highest) in zip(bounds, extremes, strict=True):
             torch._assert_async((lowest >= each.low) & (highest <= each.high), _complaint(each))
         return -1

@@ -13,6 +13,7 @@ from torch import Tensor
 from edgefuse.context import is_exporting_to_onnx, is_transformed
 from edgefuse.graph.cache import find
 from edgefuse.graph.checks import check_ids
+from edgefuse.graph.convert import int32_copy
 from edgefuse.graph.store import EdgeStore, store_with_key
 
 LIBRARY = torch.library.Library("edgefuse", "DEF")
@@ -44,6 +45,13 @@ def _snapshot(
     return store.edge_index.clone(), store.owning_key()
 
 
+def _adopt(edge_index: Tensor, num_src: int, num_dst: int) -> tuple[Tensor, Tensor]:
+    """A snapshot of ids that are known to be in range, and that no other call will bring."""
+    store = EdgeStore(int32_copy(edge_index), num_src, num_dst)
+    store.is_short_lived = True
+    return store.edge_index.clone(), store.owning_key()
+
+
 def _fake_snapshot(edge_index: Tensor, *sizes_and_wraps: int) -> tuple[Tensor, Tensor]:
     key = edge_index.new_empty(1, dtype=torch.int64, device="cpu")
     return edge_index.new_empty(edge_index.shape, dtype=torch.int32), key
@@ -56,3 +64,8 @@ LIBRARY.define(
 )
 LIBRARY.impl("snapshot", _snapshot, "CompositeExplicitAutograd")
 torch.library.register_fake("edgefuse::snapshot", _fake_snapshot, lib=LIBRARY)
+LIBRARY.define(
+    "adopt(Tensor edge_index, SymInt num_src, SymInt num_dst) -> (Tensor, Tensor)", tags=TAGS
+)
+LIBRARY.impl("adopt", _adopt, "CompositeExplicitAutograd")
+torch.library.register_fake("edgefuse::adopt", _fake_snapshot, lib=LIBRARY)

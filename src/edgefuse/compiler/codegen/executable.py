@@ -39,6 +39,10 @@ class Executable:
         )
         self._launchers: dict[torch.device, Launchers | None] = {}
 
+    @property
+    def table_inputs(self) -> list[Node]:
+        return [each.node for each in self._inputs if each.node.kind is ir.Kind.TABLE]
+
     @functools.cached_property
     def steps(self) -> list[Step]:
         return schedule(self.results, self.real, self.chip)

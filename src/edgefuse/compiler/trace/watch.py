@@ -16,7 +16,7 @@ from edgefuse.compiler.trace.deferred import computed, tensors_in
 from edgefuse.compiler.trace.pending import LISTENERS, Pending
 from edgefuse.compiler.trace.recorder import Recorder
 from edgefuse.compiler.trace.report import Report
-from edgefuse.context import is_tracing, is_transformed, selection
+from edgefuse.context import is_tracing, is_tracing_for_replay, is_transformed, selection
 from edgefuse.graph.cache import is_for_replay
 
 FEWEST_EDGES = {"cuda": 2**17}
@@ -43,7 +43,7 @@ def watched(
     """With `width`, a guess at its widest message, a small graph runs as written."""
     tensors = tensors_in(args, kwargs)
     why = _why_not_now()
-    if width and not (why or _thread.recorder):
+    if width and not (why or _thread.recorder or is_tracing_for_replay()):
         why = _why_no_gain(tensors, width)
         report.is_open = why is None
     if why := why or _why_no_kernels(tensors):
@@ -79,7 +79,8 @@ def _why_no_kernels_on(device: torch.device) -> str | None:
 
 
 def _why_not_now() -> str | None:
-    if is_tracing() or torch.jit.is_tracing() or fx._symbolic_trace.is_fx_symbolic_tracing():
+    is_traced = is_tracing() and not is_tracing_for_replay()
+    if is_traced or torch.jit.is_tracing() or fx._symbolic_trace.is_fx_symbolic_tracing():
         return "it is being traced or exported"
     if is_transformed():
         return "a `torch.func` transform is running"
