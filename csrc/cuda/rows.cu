@@ -164,13 +164,28 @@ __global__ __launch_bounds__(kSmallThreads) void build_small_graph(BuildRows cal
   __shared__ BlockScan::TempStorage scan;
   const Rows& rows = call.rows;
 
+  const auto key_at = [&](int edge) {
+    return edge < rows.num_edges ? key_of(call.edges, edge, rows.num_rows) : rows.num_rows;
+  };
   uint16_t keys[kSmallEdgesPerThread], ids[kSmallEdgesPerThread];
   EF_UNROLL
   for (int i = 0; i < kSmallEdgesPerThread; ++i) {
     ids[i] = threadIdx.x * kSmallEdgesPerThread + i;
-    keys[i] = ids[i] < rows.num_edges ? key_of(call.edges, ids[i], rows.num_rows) : rows.num_rows;
+    keys[i] = key_at(ids[i]);
   }
-  BlockSort(shared.sort).SortBlockedToStriped(keys, ids, 0, key_bits);
+  // Ids that come in order, as those of PyG's `batch` do, need no sort.
+  bool in_order = keys[kSmallEdgesPerThread - 1] <= key_at(ids[kSmallEdgesPerThread - 1] + 1);
+  EF_UNROLL
+  for (int i = 1; i < kSmallEdgesPerThread; ++i) in_order &= keys[i - 1] <= keys[i];
+  if (__syncthreads_and(in_order)) {
+    EF_UNROLL
+    for (int i = 0; i < kSmallEdgesPerThread; ++i) {
+      ids[i] = i * kSmallThreads + threadIdx.x;
+      keys[i] = key_at(ids[i]);
+    }
+  } else {
+    BlockSort(shared.sort).SortBlockedToStriped(keys, ids, 0, key_bits);
+  }
   __syncthreads();
   EF_UNROLL
   for (int i = 0; i < kSmallEdgesPerThread; ++i) {

@@ -59,6 +59,13 @@ def is_intercepted() -> bool:
     )
 
 
+def with_memory(gradient: Tensor) -> Tensor:
+    """Autograd may pass zeros that have none, as from the second derivative of `abs`."""
+    if torch.compiler.is_dynamo_compiling() or not gradient._is_zerotensor():
+        return gradient
+    return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+
+
 def is_exporting_to_onnx() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 

@@ -130,12 +130,10 @@ class TestOnAGpu:
         captured, x = ef.capture(step, warmup=1), torch.zeros(3, device="cuda")
         assert inspect.signature(captured) == inspect.signature(step)
         assert [captured(x, 2)[0].item() for _ in range(4)] == [2, 4, 6, 8]
-        with pytest.raises(ValueError, match=r"\[4\], but the step was captured with .* \[3\]"):
-            captured(torch.zeros(4, device="cuda"), 2)
-        with pytest.raises(ValueError, match=r"argument 1 \(int\) is not the one"):
-            captured(x, 3)
+        assert captured(torch.zeros(4, device="cuda"), 2).tolist() == [2] * 4
+        assert captured(x, 3).tolist() == [15] * 3
 
-    @pytest.mark.parametrize("fault", ["item", "mask", "scheduler", "host_random", "adagrad"])
+    @pytest.mark.parametrize("fault", ["item", "scheduler", "host_random", "adagrad"])
     def test_the_cause_is_named_and_training_can_go_on(self, fault):
         weight = torch.ones(4, device="cuda", requires_grad=True)
         optimizer = (torch.optim.Adagrad if fault == "adagrad" else Adam)([weight], 0.1)
@@ -143,7 +141,7 @@ class TestOnAGpu:
 
         def step():
             optimizer.zero_grad()
-            loss = (weight[weight > 0] if fault == "mask" else weight).sum()
+            loss = weight.sum()
             (loss * float(torch.rand(())) if fault == "host_random" else loss).backward()
             optimizer.step()
             if fault == "scheduler":
@@ -154,7 +152,6 @@ class TestOnAGpu:
         captured()
         cause = {
             "item": r"loss.item\(\).* waits for the GPU",
-            "mask": r"weight\[weight > 0\].* waits for the GPU",
             "scheduler": "step the scheduler outside",
             "host_random": "random numbers on the CPU",
             "adagrad": "Adagrad keeps 'step' on the host",
@@ -166,11 +163,20 @@ class TestOnAGpu:
         assert weight.sum().item() < before
         assert torch.rand(2, device="cuda").isfinite().all()
 
-    def test_a_bad_id_in_a_replay_is_reported(self):
+    def test_a_bad_id_in_an_argument_is_an_error(self):
+        x = torch.ones(3, device="cuda")
+        step = ef.capture(lambda ids: ef.aggregate(ef.Graph.from_edge_index(ids, 3), x), warmup=1)
+        good, bad = (torch.tensor([[0, last], [1, 1]], device="cuda") for last in (2, 3))
+        assert step(good).tolist() == step(good).tolist() == [0, 2, 0]
+        with pytest.raises(ValueError, match=r"holds 3, outside the allowed range \[0, 2\]"):
+            step(bad)
+        assert step(good).tolist() == [0, 2, 0]
+
+    def test_a_bad_id_that_a_replay_computes_is_reported(self):
         process = start_python("""
             import torch, edgefuse as ef
             x = torch.ones(3, device="cuda")
-            total = lambda ids: ef.aggregate(ef.Graph.from_edge_index(ids, 3), x)
+            total = lambda ids: ef.aggregate(ef.Graph.from_edge_index(ids + 0, 3), x)
             step = ef.capture(total, warmup=1)
             for last in (1, 2, 3):
                 print(step(torch.tensor([[0, last], [1, 1]], device="cuda")).tolist(), flush=True)

@@ -109,7 +109,7 @@ def assert_padding_never_shows(
     said = [str(each.message) for each in caught if "runs eagerly" in str(each.message)]
     assert len(said) == bool(warns), said
     assert not warns or warns in said[0], said
-    assert warns or len(runs) <= most_runs
+    assert warns or len(runs) <= most_runs, call.runner.padded.why_not
     plain, padded = results
     torch.testing.assert_close(padded, plain, atol=tolerance, rtol=tolerance)
     return call.runner

@@ -8,7 +8,7 @@ from torch import Tensor
 from edgefuse.backends.arguments import Messages, Norm
 from edgefuse.backends.base import Backend, Scope, outside_compiler
 from edgefuse.backends.formulas import edge_values, zero_hidden
-from edgefuse.context import is_tracing
+from edgefuse.context import is_tracing, with_memory
 from edgefuse.graph import Graph
 
 SUMS = {"aggregate": ("sum", "edge_weight", "norm")}
@@ -81,6 +81,7 @@ class _Spmm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = with_memory(grad)
         backend, graph, norm, transposed = ctx.call
         x, weight = ctx.saved_tensors
         grad_x = grad_weight = None
@@ -106,6 +107,7 @@ class _Sddmm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = with_memory(grad)
         backend, graph = ctx.call
         (x_src, x_dst), (of_src, of_dst) = ctx.saved_tensors, ctx.needs_input_grad[:2]
         return (

@@ -10,7 +10,7 @@ from torch import Tensor
 from edgefuse.compiler.codegen.executable import Executable
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.program import Program
-from edgefuse.context import is_intercepted, is_transformed
+from edgefuse.context import is_intercepted, is_transformed, with_memory
 from edgefuse.graph import Graph
 from edgefuse.graph.snapshot import LIBRARY, TAGS, prepared_store
 from edgefuse.graph.store import EdgeStore
@@ -78,7 +78,8 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call, shapes, program = ctx.call, ctx.shapes, ctx.call.program
         cotangents = tuple(
-            None if k in program.constant_outputs else g for k, g in enumerate(cotangents)
+            None if g is None or k in program.constant_outputs else with_memory(g)
+            for k, g in enumerate(cotangents)
         )
         if call.detour and (found := call.detour(cotangents)) is not None:
             return (None, *found)

@@ -75,8 +75,8 @@ class _Shelf:
 class Recordings:
     """Only one runs at a time, and its results are copied at once, so they can share memory.
 
-    A pool can split its blocks but not join them. So the largest is recorded first, and a batch that
-    outgrows it starts a new pool.
+    A pool can split its blocks but not join them. So the largest is recorded first, and a batch
+    that outgrows it starts a new pool.
     """
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:

@@ -29,7 +29,7 @@ class PaddedStep:
         self.traces: list[Trace] = []
         """The latest to be used comes first."""
         self.recordings = Recordings(stream)
-        self.why_not = ""
+        self.why_not = "its arguments keep changing in more than their sizes"
         """Of the latest batch that no trace held for."""
 
     def add_trace(self, batch: Batch, pattern: Pattern) -> Trace:
@@ -41,7 +41,6 @@ class PaddedStep:
 
     def replay(self, batch: Batch) -> Any:
         """The step's outputs, or NOT_REPLAYED if it has done nothing."""
-        self.why_not = "its arguments keep changing in more than their sizes"
         for trace in list(self.traces):
             if (sizes := trace.pattern.sizes_if_it_fits(batch)) is None:
                 continue
@@ -61,7 +60,7 @@ class PaddedStep:
         program, tensors = trace.program, [batch.leaves[place] for place in trace.places]
         if self._is_broken(trace.on_arguments.broken(given)):
             return NOT_REPLAYED
-        # The checks wait for the GPU, so all else goes first, as if they will find what they last did.
+        # The checks wait for the GPU, so all else goes first, for the values that they last read.
         guess = {**trace.latest_sizes, **given}
         is_likely = not trace.on_reads.broken(guess) and (
             program.checks is None or not program.tape.reads or self.recordings.find(trace, guess)

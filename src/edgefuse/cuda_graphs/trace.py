@@ -70,6 +70,9 @@ class Trace:
         survey = survey_of(step, kept, optimizers, device.type == "cpu")
         functions = [each for each in survey.objects if type(each) is FunctionType]
         outputs, assignments = self._run(step, batch, leaves, tracer, survey, functions)
+        padded = [symbols[k] for k in varying if k in lengths]
+        lines = {sympy.Ge(symbol_of(n), 2, evaluate=False): _TINY for n in padded} | tracer.finish()
+        _refuse_if_tied(padded, lines)
 
         def on_tape(item: Any) -> Any:
             return tracer.value_of(item) if isinstance(item, Tensor) else tracer.expression(item)
@@ -94,9 +97,6 @@ class Trace:
             k: v for k, v in zip(self.places, arguments, strict=True) if v.memory.writers
         }
 
-        padded = [symbols[k] for k in varying if k in lengths]
-        lines = {sympy.Ge(symbol_of(n), 2, evaluate=False): _TINY for n in padded} | tracer.finish()
-        _refuse_if_tied(padded, lines)
         returned = [*self._results, *(value for _, value in self._assignments)]
         returned += [*self._gradients.values(), *self._edited.values()]
         self.returned = [each for each in returned if isinstance(each, Value)]
@@ -155,6 +155,9 @@ class Trace:
             ):
                 args, kwargs = batch.rebuilt(leaves)
                 outputs = flatten(step(*args, **kwargs))
+            for leaf in outputs.leaves:  # a tensor that it only returns is guarded too
+                if isinstance(leaf, Tensor):
+                    tracer.value_of(leaf)
             touched = Addresses([])
             touched.add(tracer.tape.outside.values())
             self.guards, self.old_gradients = survey.guards(touched), survey.gradients(touched)

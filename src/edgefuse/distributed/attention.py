@@ -8,6 +8,7 @@ from torch import Tensor
 
 from edgefuse.backends import Backend, KernelBackend
 from edgefuse.backends.arguments import ATTENTION_TENSORS, Attention
+from edgefuse.context import with_memory
 from edgefuse.distributed.edges import SplitEdges
 from edgefuse.distributed.halo import Transfer
 from edgefuse.ops.attention import attend_checked
@@ -52,6 +53,7 @@ class _Overlapped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = with_memory(grad)
         *tensors, key, value, out, stats = ctx.saved_tensors
         edges, backend, inputs = ctx.edges, ctx.backend, Attention(*tensors, *ctx.options)
         wanted = ctx.needs_input_grad[2 : 2 + ATTENTION_TENSORS]

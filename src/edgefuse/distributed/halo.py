@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from edgefuse.context import with_memory
 from edgefuse.distributed.part import Part, PartitionError
 from edgefuse.graph import Graph
 from edgefuse.graph.capture import current_capture
@@ -72,6 +73,7 @@ class _Start(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = with_memory(grad)
         if torch.is_grad_enabled():
             return Exchange(ctx.state.route.reversed(), grad).finish(), None
         return ctx.state.under_way.pop().wait(), None
@@ -85,6 +87,7 @@ class _Finish(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = with_memory(grad)
         if not torch.is_grad_enabled():
             ctx.state.under_way.append(Transfer(ctx.state.route.reversed(), grad))
         return grad, None

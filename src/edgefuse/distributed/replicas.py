@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
+from edgefuse.context import with_memory
 from edgefuse.distributed.halo import Exchange, Route, Transfer
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -116,6 +117,7 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = with_memory(grad)
         return total(grad, ctx.group), None
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from edgefuse.context import is_intercepted
+from edgefuse.compiler.trace.watch import why_not_watched
+from edgefuse.context import is_intercepted, is_tracing_for_replay
 from edgefuse.graph import Graph, cached_graph
 from edgefuse.graph.cache import is_for_replay
 from edgefuse.graph.capture import current_capture
@@ -63,6 +64,12 @@ def are_edge_lists(values: Iterable[Any], device: torch.device) -> bool:
         and each.device == device
         for each in values
     )
+
+
+def why_no_blocks(device: torch.device) -> str | None:
+    if is_tracing_for_replay():
+        return "`ef.capture` pads each type on its own"
+    return why_not_watched(device)
 
 
 def plan_blocks(graphs: Sequence[BlockGraph], build: Callable[..., T]) -> T:

@@ -10,7 +10,6 @@ from torch_geometric import nn as pyg
 
 from edgefuse import ops
 from edgefuse.compiler.trace.deferred import computed
-from edgefuse.compiler.trace.watch import why_not_watched
 from edgefuse.graph import Graph
 from edgefuse.nn._base import FusedLayer, plain_parameters
 from edgefuse.nn._blocks import (
@@ -22,6 +21,7 @@ from edgefuse.nn._blocks import (
     lay_out,
     plan_blocks,
     small_graph,
+    why_no_blocks,
 )
 from edgefuse.nn._pairs import Pairs, for_gathering, graph_of, sum_along
 from edgefuse.nn._patches import StockCode
@@ -182,7 +182,7 @@ class HGTConv(FusedLayer, pyg.HGTConv):
             return "a linear map is patched or replaced"
         if sum([len(x_dict[relation[0]]) for relation in edges]) == 0:
             return "no relation has a source"
-        return why_not_watched(stand_in.device)
+        return why_no_blocks(stand_in.device)
 
     def _compiler_takes(self, reason: str) -> bool:
         return True

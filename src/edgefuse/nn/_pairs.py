@@ -100,7 +100,7 @@ def plan_pairs(
     """For int64 ids that are below `sizes`. Where nothing can be read back, sizes are bounds."""
     (num_src, num_dst, num_types), device = sizes, src.device
     height = _tile_height(most_pairs, num_types)
-    keys, order = torch.add(dst, types, alpha=num_dst).sort()
+    keys, order = (dst + types * num_dst).sort()
     is_first = F.pad(keys, (1, 0), value=-1).diff() > 0
     pairs_before = F.pad(is_first.cumsum(0), (1, 0))
     first_keys = torch.arange(num_types + 1, device=device) * num_dst

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from edgefuse import ops
 from edgefuse.compiler.trace.deferred import Deferred, computed
-from edgefuse.compiler.trace.watch import why_not_watched
 from edgefuse.graph import Graph
 from edgefuse.nn._aggregating import GraphConv, SAGEConv
 from edgefuse.nn._attention import GATConv
@@ -22,6 +21,7 @@ from edgefuse.nn._blocks import (
     lay_out,
     plan_blocks,
     small_graph,
+    why_no_blocks,
 )
 from edgefuse.nn._pairs import Pairs, graph_of, product_dtype, sum_along
 from edgefuse.nn._propagation import widen
@@ -111,7 +111,7 @@ def _are_usual(relations: Sequence[Relation], xs: dict[Hashable, Tensor]) -> boo
         all(x.is_floating_point() and (x.device, product_dtype(x)) == kind for x in xs.values())
         and not any(type(each.edges) is Deferred for each in relations)
         and are_edge_lists([each.edges for each in relations], first.device)
-        and not why_not_watched(first.device)
+        and not why_no_blocks(first.device)
         and all(
             conv.flow == "source_to_target"
             and is_unobserved(conv)

@@ -16,7 +16,7 @@ from torch import Tensor
 from edgefuse import context
 from edgefuse.backends import KernelBackend, get_backend
 from edgefuse.backends.registry import RECORDS
-from edgefuse.context import current_stream, is_intercepted, is_transformed
+from edgefuse.context import current_stream, is_intercepted, is_transformed, with_memory
 from edgefuse.graph import Graph
 from edgefuse.graph.snapshot import LIBRARY, TAGS, prepared_store
 from edgefuse.graph.store import EdgeStore
@@ -152,6 +152,8 @@ class Primitive:
         backend, graph, options, wanted = call
         result: list[Any] = [None] * self._num_inputs
         if given := list(filter(_is_given, grads)):
+            if any(map(Tensor._is_zerotensor, given)):
+                grads = [None if each is None else with_memory(each) for each in grads]
             step = Backward(backend, graph, saved, options, wanted, is_transformed(given))
             result[: self.num_differentiable] = self.backward(step, *grads)
         return result

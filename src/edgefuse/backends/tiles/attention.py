@@ -10,6 +10,7 @@ from torch import Tensor
 from edgefuse.backends.base import BackendError
 from edgefuse.backends.tiles.kernels import attention as kernels
 from edgefuse.backends.tiles.launch import TilePass
+from edgefuse.context import with_memory
 from edgefuse.graph import Graph
 
 LOG2_E = math.log2(math.e)
@@ -45,6 +46,7 @@ class _DotAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = with_memory(grad)
         if torch.is_grad_enabled():
             raise BackendError(
                 "backend 'triton_block_sparse' cannot run dot: "

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from edgefuse.context import is_intercepted, is_tracing
+from edgefuse.compiler.trace.formulas import UnsupportedError
+from edgefuse.context import is_intercepted, is_tracing, is_tracing_for_replay
 from edgefuse.graph import Graph
 from edgefuse.graph.cache import find
 from edgefuse.graph.snapshot import traced_store
@@ -23,6 +24,13 @@ def label(size: Any) -> Hashable:
 
 def labels(sizes: Sequence[Any]) -> Sequence[Any]:
     return sizes if _INTEGER.issuperset(map(type, sizes)) else tuple(map(label, sizes))
+
+
+def widths(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """A kernel is built for them. Dynamo guards on each, but a replay knows that it will change."""
+    if is_tracing_for_replay() and not _INTEGER.issuperset(map(type, labels(sizes))):
+        raise UnsupportedError("a number of features that changes")
+    return tuple(map(int, sizes))
 
 
 def storage_of(tensor: Tensor) -> int:

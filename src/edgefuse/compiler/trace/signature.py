@@ -11,7 +11,7 @@ from torch import Tensor
 from edgefuse.compiler.trace.aten import ROWS
 from edgefuse.compiler.trace.deferred import Deferred
 from edgefuse.compiler.trace.formulas import POWERS, UnsupportedError
-from edgefuse.compiler.trace.ids import label, labels
+from edgefuse.compiler.trace.ids import label, labels, widths
 from edgefuse.compiler.trace.lowering import Number, Operand, thaw_call
 from edgefuse.compiler.trace.values import Value
 
@@ -122,7 +122,7 @@ class Signature:
             shape = list(tensor.shape)
             if (axis := self._axis_of_rows(shape)) is not None:
                 del shape[axis]
-            features = tuple(map(int, shape))
+            features = widths(shape)
         slot = 0
         while slot < len(self.tensors) and self.tensors[slot][0] is not tensor:
             slot += 1

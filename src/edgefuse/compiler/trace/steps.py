@@ -18,7 +18,7 @@ from edgefuse.compiler.trace import calls, rules
 from edgefuse.compiler.trace.aten import MOST_FEATURES
 from edgefuse.compiler.trace.deferred import Deferred, computed, pending_value, pending_values
 from edgefuse.compiler.trace.formulas import UnsupportedError
-from edgefuse.compiler.trace.ids import Ids, hint, is_dense, label, labels, version_of
+from edgefuse.compiler.trace.ids import Ids, hint, is_dense, label, labels, version_of, widths
 from edgefuse.compiler.trace.lowering import lower
 from edgefuse.compiler.trace.pending import Pending
 from edgefuse.compiler.trace.report import Report, users_line
@@ -284,7 +284,7 @@ class Steps:
         if why := why_no_kernels(tensor.device):
             raise UnsupportedError(why)
         shape = list(tensor.shape)
-        has_rows, features = label(shape.pop(dim)) not in _TOO_FEW, tuple(map(int, shape))
+        has_rows, features = label(shape.pop(dim)) not in _TOO_FEW, widths(shape)
         return features if has_rows and 0 < math.prod(features) <= MOST_FEATURES else None
 
     def _operand(self, tensor: Tensor, axis: int | None, rows: Rows, device: torch.device) -> Use:

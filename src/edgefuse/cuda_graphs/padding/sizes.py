@@ -24,6 +24,7 @@ def is_symbolic(number: Any) -> bool:
 
 def plain(expression: sympy.Expr) -> Any:
     """A Python number, if it is a constant."""
+    expression = sympy.sympify(expression)
     if expression.free_symbols:
         return expression
     return int(expression) if expression.is_integer else float(expression)

@@ -19,7 +19,7 @@ from edgefuse.compiler.trace.report import users_line
 from edgefuse.context import tracing_for_replay
 from edgefuse.cuda_graphs.errors import CaptureError, NoRuleError
 from edgefuse.cuda_graphs.padding.rewrites import rewritten
-from edgefuse.cuda_graphs.padding.sizes import plain
+from edgefuse.cuda_graphs.padding.sizes import capacity_of, plain
 from edgefuse.cuda_graphs.padding.tape import (
     Call,
     Memory,
@@ -76,6 +76,7 @@ class Tracer(TorchDispatchMode):
         self._outside: dict[int, FakeTensor] = {}
         self._memories: dict[int, tuple[Memory, Any]] = {}
         """By the storage, which is held so that its number is not used again."""
+        self._sums: dict[sympy.Symbol, sympy.Expr] = {}
         self._known: dict[Any, Any] = {}
         is_cpu = device.type == "cpu"
         self._random = torch.default_generator if is_cpu else _generator_of(device)
@@ -117,6 +118,8 @@ class Tracer(TorchDispatchMode):
 
     def finish(self) -> dict[Any, str]:
         """Puts SymPy expressions on the tape. Returns what they must fulfil, each with its line."""
+        for guard in self._log:
+            self._learn(guard.expr)
         for value in self._values:
             value.shape = tuple(map(self.expression, value.shape))
         for call in self.tape.calls:
@@ -129,10 +132,32 @@ class Tracer(TorchDispatchMode):
     def expression(self, number: Any) -> Any:
         if not isinstance(number, SYMBOLS):
             return number
-        return bool(number) if isinstance(number, torch.SymBool) else plain(number.node.expr)
+        return (
+            bool(number) if isinstance(number, torch.SymBool) else self._resolved(number.node.expr)
+        )
+
+    def _resolved(self, expression: sympy.Expr) -> Any:
+        return plain(self._shapes.replace(expression).xreplace(self._sums))
+
+    def _learn(self, guard: Any) -> None:
+        """Sizes that are equal must have equal capacities. PyTorch leaves out `n == a + b`."""
+        if not isinstance(guard, sympy.Eq):
+            return
+        difference = sympy.expand(self._resolved(guard.lhs) - self._resolved(guard.rhs))
+        solutions = [
+            (symbol, symbol - difference * difference.coeff(symbol))
+            for symbol in sorted(difference.free_symbols, key=str)
+            if abs(difference.coeff(symbol)) == 1
+        ]
+        for symbol, rest in solutions:
+            if not rest.has(symbol) and rest.free_symbols and capacity_of(rest) == rest:
+                self._sums = {k: v.xreplace({symbol: rest}) for k, v in self._sums.items()}
+                self._sums[symbol] = rest
+                return
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace in ("prim", "profiler"):
+        # The likes of `aten.size` are no operators of the dispatcher.
+        if op.namespace in ("prim", "profiler") or not torch._C._dispatch_has_kernel(op.name()):
             return op(*args, **(kwargs or {}))
         try:
             return self._trace(op, args, kwargs or {})

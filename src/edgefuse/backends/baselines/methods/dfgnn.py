@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from edgefuse.backends.arguments import Attention
 from edgefuse.backends.baselines.methods.base import MethodBackend, fp32_scope
-from edgefuse.context import current_stream
+from edgefuse.context import current_stream, with_memory
 from edgefuse.graph import Graph
 
 
@@ -50,6 +50,7 @@ class _BlockAttention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = with_memory(grad)
         options, kernels, graph = ctx.call
         inputs, results = ctx.saved_tensors[:3], ctx.saved_tensors[3:]
         gradients = [x.new_empty(x.shape) for x in inputs]

@@ -12,7 +12,7 @@ from edgefuse.backends.base import outside_compiler
 from edgefuse.backends.baselines.methods.base import MethodBackend, after_dropout, fp32_scope
 from edgefuse.backends.formulas import edge_values, spread
 from edgefuse.backends.spmm import SUMS
-from edgefuse.context import current_stream, is_tracing
+from edgefuse.context import current_stream, is_tracing, with_memory
 from edgefuse.graph import Graph
 
 _ATTENTION_OPTIONS = ("dropout", "return_weights")
@@ -70,6 +70,7 @@ class _WeightedSum(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = with_memory(grad)
         kernels, reverse, scatters = ctx.call
         gradients = _sum_and_dots(kernels, reverse, scatters, grad, *ctx.saved_tensors)
         return *gradients, None, None, None
@@ -112,6 +113,7 @@ class _GatWeights(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = with_memory(grad)
         (slope, kernels, graph), (of_src, of_dst, weights) = ctx.call, ctx.saved_tensors
         gradients = torch.zeros_like(of_src), torch.zeros_like(of_dst)
         kernels.gat_weights_backward(

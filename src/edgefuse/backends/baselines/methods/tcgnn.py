@@ -10,7 +10,7 @@ from edgefuse.backends.arguments import Attention, Messages, Norm
 from edgefuse.backends.baselines.methods.base import FUSED, MethodBackend, after_dropout, fp32_scope
 from edgefuse.backends.formulas import node_scales
 from edgefuse.backends.spmm import SUMS, SpmmBackend
-from edgefuse.context import current_stream
+from edgefuse.context import current_stream, with_memory
 from edgefuse.graph import Graph
 from edgefuse.graph.tiles import cut_windows, tile_edges_of, tiles_of
 from edgefuse.native.kernels import EDGE_SOFTMAX, EDGE_SOFTMAX_BACKWARD, Kernel
@@ -72,6 +72,7 @@ class _EdgeSoftmax(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = with_memory(grad)
         (weights,) = ctx.saved_tensors
         return _run(EDGE_SOFTMAX_BACKWARD, ctx.graph, weights, grad), None
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.cuda_graphs.padding.frame import Padded, Site
-from edgefuse.cuda_graphs.padding.rules.reductions import accumulation_dtype, centred, count
+from edgefuse.cuda_graphs.padding.rules.reductions import accumulation_dtype
 from edgefuse.cuda_graphs.padding.rules.table import rule
 from edgefuse.cuda_graphs.padding.sizes import is_symbolic
 
@@ -49,46 +49,6 @@ def _over_features(site: Site) -> Any:
     if site["self"].padded([site["dim"]]):
         raise site.refusal()
     return site.run()
-
-
-def _channels(site: Site) -> tuple[Padded, list[int]]:
-    """BatchNorm's input, and the dimensions of one channel's entries."""
-    x = site["input"]
-    if x.padded([1]):
-        raise site.refusal()
-    return x, [0, *range(2, len(x.shape))]
-
-
-@rule("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training")
-def _batch_norm(site: Site) -> Any:
-    x, dims = _channels(site)
-    if not site["training"]:
-        return site.run()
-    mean, differences = centred(x, dims)
-    mean, variance = mean.flatten(), differences.square().sum(dims) / count(x, dims)
-    inverse_std = (variance + site["eps"]).rsqrt()
-    if site["running_mean"] is not None:
-        size, momentum = count(x, dims).double(), site["momentum"]
-        for name, new in (("running_mean", mean), ("running_var", variance * (size / (size - 1)))):
-            site[name].data.lerp_(new.to(site[name].data.dtype), momentum)
-    scale = inverse_std if site["weight"] is None else inverse_std * site["weight"].data
-    out = differences * x.along(1, scale)
-    return out if site["bias"] is None else out + x.along(1, site["bias"].data), mean, inverse_std
-
-
-@rule("native_batch_norm_backward")
-def _batch_norm_backward(site: Site) -> Any:
-    x, dims = _channels(site)
-    if not site["train"]:
-        return site.run(grad_out=site["grad_out"].filled(0), input=x.filled(0))
-    wide, inverse_std = accumulation_dtype(x.data.dtype), site["save_invstd"].data
-    normal = (x.data - x.along(1, site["save_mean"].data)) * x.along(1, inverse_std)
-    normal = torch.where(x.mask(), normal, site.frame.constant(0, wide))
-    grad = site["grad_out"].filled(0).to(wide)
-    of_bias, of_weight = grad.sum(dims), (grad * normal).sum(dims)
-    scale = inverse_std if site["weight"] is None else inverse_std * site["weight"].data
-    means = torch.addcmul(x.along(1, of_bias), normal, x.along(1, of_weight)) / count(x, dims)
-    return (grad - means) * x.along(1, scale), of_weight, of_bias
 
 
 @rule("nll_loss_forward nll_loss_backward")
