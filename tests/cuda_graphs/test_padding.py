@@ -94,12 +94,12 @@ def test_new_edges_between_the_same_nodes(make, is_accelerated, device):
 class Forces(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.energy = accelerated(Model(["edge mlp"], "absolute"))
+        self.energy = accelerated(Model(["edge mlp"], "squared"))
 
     def forward(self, batch):
         batch.x.requires_grad_()
         (forces,) = torch.autograd.grad(self.energy(batch)[0], batch.x, create_graph=True)
-        return F.mse_loss(forces, batch.x.detach().sin()), forces
+        return F.l1_loss(forces, batch.x.detach().sin()), forces
 
 
 def test_second_derivatives(device):

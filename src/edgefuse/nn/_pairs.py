@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgefuse import ops
-from edgefuse.context import is_intercepted
+from edgefuse.compiler.trace.ids import hint
+from edgefuse.context import is_intercepted, is_tracing_for_replay
 from edgefuse.graph import Graph, cached_graph
 from edgefuse.graph.capture import current_capture
 from edgefuse.graph.store import EdgeStore
@@ -99,7 +100,10 @@ def plan_pairs(
 ) -> Pairs:
     """For int64 ids that are below `sizes`. Where nothing can be read back, sizes are bounds."""
     (num_src, num_dst, num_types), device = sizes, src.device
-    height = _tile_height(most_pairs, num_types)
+    # Any height is right, so a replay keeps its first and needs no new trace for it.
+    height = _tile_height(
+        hint(most_pairs) or 0 if is_tracing_for_replay() else most_pairs, num_types
+    )
     keys, order = (dst + types * num_dst).sort()
     is_first = F.pad(keys, (1, 0), value=-1).diff() > 0
     pairs_before = F.pad(is_first.cumsum(0), (1, 0))
@@ -111,7 +115,7 @@ def plan_pairs(
 
     if is_intercepted() or device.type not in ("cpu", "cuda") or current_capture(device):
         most_tiles = num_types * ((num_dst + height - 1) // height)
-        num_tiles = min((most_pairs + num_types * (height - 1)) // height, most_tiles)
+        num_tiles = torch.sym_min((most_pairs + num_types * (height - 1)) // height, most_tiles)
         owners = dst.new_full((num_tiles * height,), num_dst).scatter(0, rows, dst)
         ends, num_ends = (torch.arange(len(owners), device=device), owners), num_dst + 1
     else:

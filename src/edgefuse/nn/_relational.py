@@ -114,7 +114,7 @@ def _ids(graph: Graph) -> Tensor:
 
 def _plan(graph: Graph, types: Graph) -> Pairs:
     (src, dst), sizes = _ids(graph), (graph.num_src, graph.num_dst, types.num_dst)
-    return plan_pairs(src, dst, _ids(types)[0], sizes, min(len(src), sizes[1] * sizes[2]))
+    return plan_pairs(src, dst, _ids(types)[0], sizes, torch.sym_min(len(src), sizes[1] * sizes[2]))
 
 
 def _shares(graph: Graph, dtype: torch.dtype) -> Tensor:

@@ -196,5 +196,4 @@ _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.constant_pad_nd.default: _pad,
     aten.repeat.default: _repeat,
     aten.randperm.default: _randperm,
-    aten._efficientzerotensor.default: aten.zeros.default,
 }
