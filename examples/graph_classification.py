@@ -1,4 +1,4 @@
-"""Tells two kinds of random graph apart with PyG's ready-made GIN, converted by `accelerate`."""
+"""Tells two kinds of random graph apart with PyG's ready-made GIN, accelerated and captured."""
 
 import torch
 import torch.nn.functional as F
@@ -27,12 +27,18 @@ def predict(batch: Batch) -> Tensor:
 
 
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+@ef.capture  # on a GPU, one launch for each batch, whatever its size
+def train(batch: Batch) -> None:
+    optimizer.zero_grad()
+    F.cross_entropy(predict(batch), batch.y).backward()
+    optimizer.step()
+
+
 for _ in range(10):
     for batch in DataLoader(graphs[:320], batch_size=32, shuffle=True):
-        batch = batch.to(device)
-        optimizer.zero_grad()
-        F.cross_entropy(predict(batch), batch.y).backward()
-        optimizer.step()
+        train(batch.to(device))
 
 model.eval()
 test = Batch.from_data_list(graphs[320:]).to(device)

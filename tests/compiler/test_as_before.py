@@ -345,3 +345,18 @@ def test_one_warning_if_nothing_is_fused():
             function(torch.randn(NODES, 3), torch.arange(5))
     (warning,) = caught
     assert "fused nothing: `cumsum` at test_as_before.py:" in str(warning.message)
+
+
+def test_a_second_derivative_through_abs(device):
+    """PyTorch passes its zeros as a tensor with no memory."""
+
+    def pull(x, edge_index):
+        src, dst = edge_index
+        return torch.zeros_like(x).index_add(0, dst, (x[src] - x[dst]).tanh()).tanh()
+
+    x, edge_index = torch.randn(9, 4, dtype=torch.float64), torch.randint(9, (2, 40))
+    x, edge_index, found = x.to(device).requires_grad_(), edge_index.to(device), []
+    for function in (pull, ef.accelerate(pull)):
+        (forces,) = torch.autograd.grad(function(x, edge_index).abs().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(forces.square().sum(), x))
+    assert_close(*found)

@@ -118,6 +118,12 @@ class TestArguments:
             step(x.requires_grad_())
             torch.testing.assert_close(x.grad, 2 * x.detach() / len(x))
 
+    def test_a_length_that_is_split_up(self, device):
+        step = replayed(lambda x: x.view(-1, 7).sum(1), device)
+        for x in vectors(device, 14, 35, 21, 28, 700, 49):
+            torch.testing.assert_close(step(x), x.view(-1, 7).sum(1))
+        assert len(step.runner.padded.traces) == 1
+
     def test_no_rows_or_one(self, device):
         step = replayed(lambda x: (x.sum(), x * 2), device)
         for x in vectors(device, 5, 9, 7, 8, 0, 1, 0, 1, 1, 0, 4):
@@ -279,6 +285,7 @@ def _keeps_a_count(x, state={"seen": 0}):  # noqa: B006
 
 UNSAFE = {
     "could give another result on padded": lambda x: x.median(),
+    "`argmax` at": lambda x: torch.stack([x, x + 1]).argmax(),
     "needs a size that changes as a plain number": lambda x: sum(x[k] for k in range(len(x))),
     "waits for a result of the step": lambda x: x.sum().item(),
     "generator that the step sets": lambda x: torch.autograd.grad(

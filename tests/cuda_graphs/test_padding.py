@@ -13,7 +13,7 @@ import edgefuse as ef
 from edgefuse.cuda_graphs.padding.rules import batch_norm
 
 pytestmark = pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing")
-NUM_MODELS = int(os.environ.get("EDGEFUSE_RANDOM_STEPS", "6"))
+NUM_MODELS = int(os.environ.get("EDGEFUSE_TEST_STEPS", "6"))
 PASS_MESSAGES = ["gcn", "sage", "sage max", "gat", "gatv2", "transformer", "gine", "gen"]
 PASS_MESSAGES += ["edge conv", "edge mlp", "indexed attention", "with loops"]
 PLAIN = [name for name in LAYERS if name not in PASS_MESSAGES]

@@ -57,6 +57,7 @@ def assumed_names(device):
         **{"ef": ef, "os": os, "torch": torch, "dist": dist, "F": torch.nn.functional},
         **{"Net": Net, "model": model, "convs": model.convs, "data": data, "n": NODES},
         "graph": ef.Graph.from_edge_index(edge_index.to(device), NODES),
+        "batches": [data.subgraph(ids[:count]) for count in (20, 24, 22)],
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 50),
         "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel,

@@ -228,3 +228,14 @@ def test_a_raw_cuda_graph_converts_an_edge_index_once_for_each_content(monkeypat
     recording.replay()
     torch.testing.assert_close(outputs, [expected[0], *expected])
     assert len(converted) == 2
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    graph = ef.Graph.from_edge_index(random_edges(9, 9, 40, 0).to(device), 9)
+    x = torch.randn(9, 2, 4, device=device, requires_grad=True)
+    for out in (
+        ef.aggregate(graph, x),
+        ef.gatv2_attention(graph, x, x, x[0]),
+        ef.edge_dot(graph, x, x),
+    ):
+        assert torch.equal(torch.autograd.grad(out.sgn().sum(), x)[0], torch.zeros_like(x))

@@ -44,7 +44,8 @@ def _pad_features(site: Site) -> Any:
 def _reshape(site: Site) -> Tensor:
     x, shape, frame = site["self"], site.result.shape, site.frame
     starts, new_starts = _padded_runs(x.shape), _padded_runs(shape)
-    if len(starts) == len(new_starts) and all(map(are_equal, starts, new_starts)):
+    keeps_order = len(starts) == len(new_starts) and all(map(are_equal, starts, new_starts))
+    if keeps_order and x.data.numel() == math.prod(site.capacities()):
         return x.data.view(site.capacities())
     place = frame.constant(0, torch.int64)
     for size in shape:

@@ -44,11 +44,17 @@ def _with(site: Site, fill: Any) -> Any:
 
 rule("sum nansum any count_nonzero")(lambda site: _with(site, 0))
 rule("prod all")(lambda site: _with(site, 1))
-rule("amin argmin min.dim min.default")(lambda site: _with(site, _extreme(site["self"], True)))
-rule("amax argmax max.dim max.default")(lambda site: _with(site, _extreme(site["self"], False)))
 rule("logsumexp _softmax _log_softmax")(lambda site: _with(site, -math.inf))
 # Real entries come first, and depend on none after them.
 rule("cumsum cumprod cummax cummin logcumsumexp")(Site.run)
+
+
+@rule("amin argmin min.dim min.default amax argmax max.dim max.default")
+def _extremum(site: Site) -> Any:
+    x, name = site["self"], site.op._schema.name
+    if "arg" in name and site["dim"] is None and x.padded(range(1, len(x.shape))):
+        raise site.refusal()  # its position would count the padding
+    return _with(site, _extreme(x, is_highest="min" in name))
 
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
