@@ -158,3 +158,24 @@ def test_opcheck_passes_for_the_operator():
     assert len(calls) == 2
     for args in calls:
         torch.library.opcheck(torch.ops.edgefuse.edge_program.default, args)
+
+
+@pytest.mark.parametrize("write", ["scatter", "edit"])
+def test_a_write_to_a_value_that_was_put_off_is_seen(write):
+    """As when a model pools its nodes after a fused layer."""
+
+    def function(x, edge_index, batch):
+        src, dst = edge_index
+        h = x.new_zeros(x.shape).index_add_(0, dst, (x[src] - x[dst]).tanh())
+        if write == "edit":
+            later = h[src]
+            h[:, 0] = 1
+            return h + x.new_zeros(x.shape).index_add_(0, dst, later)
+        counts = x.new_zeros(3)
+        counts.scatter_add_(0, batch, x.new_ones(len(x)))
+        return pyg.global_add_pool(h.sort(0).values, batch, 3) / counts[:, None]
+
+    torch.compiler.reset()
+    arguments = torch.randn(9, 8), torch.randint(9, (2, 40)), torch.arange(9) // 3
+    compiled = torch.compile(ef.accelerate(function), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(*arguments), function(*arguments))

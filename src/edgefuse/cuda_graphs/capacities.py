@@ -80,7 +80,8 @@ class Recordings:
     """
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:
-        self._stream, self._pool = stream, None
+        self._stream = stream
+        self._pool: object = None
         self._shelves: dict[Trace, _Shelf] = {}
 
     def __len__(self) -> int:

@@ -135,7 +135,8 @@ def stand_ins(
     fake: Callable[[Tensor, list[Any]], Tensor],
 ) -> list[Any]:
     """The leaves for a trace, given a number or a symbol for each of `sizes_of(batch)`."""
-    leaves, remaining = [], iter(sizes)
+    leaves: list[Any] = []
+    remaining = iter(sizes)
     for place, leaf in enumerate(batch.leaves):
         if isinstance(leaf, Tensor):
             shape = [next(remaining) for _ in leaf.shape]

@@ -84,7 +84,7 @@ class Trace:
         """Outside the recordings' shared memory, since they outlast the next replay."""
         for reference, value in assignments:
             if isinstance(value, TRACED) and isinstance(reference.parent, Tensor):
-                buffer = torch.empty_like(reference.parent, dtype=value.dtype)
+                buffer = torch.empty_like(reference.parent, dtype=on_tape(value).dtype)
                 value = self.new_gradients.setdefault(on_tape(value), buffer)
             self._assignments.append(
                 (reference, on_tape(value) if isinstance(value, TRACED) else value)

@@ -160,6 +160,11 @@ class Pending:
                 del self._real[key]
             elif storage_of(value.tensor) == storage:
                 del self._real[key]
+                if type(handle := value.handle()) is Deferred and handle._value is value:
+                    # In a trace a computed value keeps its handle, which must see the write.
+                    handle._value = Value().hold(value.tensor)
+                    handle._value.shape = value.shape
+                    value.release()
                 with torch.enable_grad():
                     value.hold(value.tensor.clone())
         for place, ids in list(self.ids.items()):

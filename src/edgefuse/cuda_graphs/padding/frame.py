@@ -106,7 +106,7 @@ class Padded:
     def mask(self, dims: Iterable[int] | None = None) -> Tensor:
         """True for the real entries. It broadcasts."""
         masks = [self.along(dim, self.frame.mask(self.shape[dim])) for dim in self.padded(dims)]
-        return math.prod(masks[1:], start=masks[0])  # type: ignore[return-value, arg-type]
+        return math.prod(masks[1:], start=masks[0])
 
     def along(self, dim: int, vector: Tensor) -> Tensor:
         return vector[(slice(None), *[None] * (len(self.shape) - 1 - dim % len(self.shape)))]

@@ -73,7 +73,7 @@ class Tracer(TorchDispatchMode):
         self._fakes = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._examples: dict[Value, Tensor] = {}
         self._values: list[Value] = []
-        self._outside: dict[int, FakeTensor] = {}
+        self._outside: dict[int, Tensor] = {}
         self._memories: dict[int, tuple[Memory, Any]] = {}
         """By the storage, which is held so that its number is not used again."""
         self._sums: dict[sympy.Symbol, sympy.Expr] = {}

@@ -36,8 +36,8 @@ def _elementwise(site: Site, **replaced: Tensor) -> Any:
     }
     name = site.op._schema.name.partition("::")[2].removesuffix("_")
     if name in ("clamp", "where"):  # they take tensors for all their numbers, or for none
-        given = {k: v for k, v in site.arguments.items() if isinstance(v, int | float)}
-        numbers |= {k: site.frame.constant(v, torch.float64) for k, v in given.items()}
+        fixed = {k: v for k, v in site.arguments.items() if isinstance(v, int | float)}
+        numbers |= {k: site.frame.constant(v, torch.float64) for k, v in fixed.items()}
     given = site.arguments | operands | replaced | numbers
     if name == "fill":  # this and `masked_fill` would read the number back
         found = given["value"].expand(site.capacities()).clone()

@@ -84,8 +84,8 @@ def _kernel(site: Site) -> Any:
             inputs[name] = spread(data) if array.rows == "num_edges" else data
     found = site.run(num_src=stored[0].capacity, num_dst=stored[1].capacity, **inputs)
     results = []
-    for (array, _), data in zip(kernel.results.values(), _tuple(found), strict=True):
-        rows = (kernel.inputs[array] if isinstance(array, str) else array).rows
+    for (like, _), data in zip(kernel.results.values(), _tuple(found), strict=True):
+        rows = (kernel.inputs[like] if isinstance(like, str) else like).rows
         if data is not None and rows != "one":
             data = sides[rows].narrowed(data) if rows in sides else gather(data)
         results.append(data)

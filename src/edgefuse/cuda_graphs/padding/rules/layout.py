@@ -50,7 +50,7 @@ def _reshape(site: Site) -> Tensor:
     place = frame.constant(0, torch.int64)
     for size in shape:
         place = place[..., None] * frame.number(size) + frame.positions(size)
-    places = []
+    places: list[Tensor] = []
     for size in reversed(x.shape):
         places.insert(0, place % frame.number(size))
         place = place // frame.number(size)

@@ -142,7 +142,7 @@ def _nonzero(site: Site) -> Tensor:
     x = site["self"]
     before = (x.filled(0) != 0).flatten().cumsum(0)
     place = torch.searchsorted(before, site.frame.positions(site.result.shape[0]), right=True)
-    places = []
+    places: list[Tensor] = []
     for capacity in reversed(x.data.shape):
         places.insert(0, place % capacity)
         place = place // capacity

@@ -1,7 +1,7 @@
 """The table of rules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -9,15 +9,16 @@ from edgefuse.cuda_graphs.padding.frame import Site
 from edgefuse.cuda_graphs.padding.tape import Call
 
 Rule = Callable[[Site], Any]
+R = TypeVar("R", bound=Rule)
 POINTWISE = "pointwise"
 """In the place of a name, for all that PyTorch has tagged so."""
 _rules: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str) -> Callable[[R], R]:
     """A name without an overload stands for all, and for the form that works in place."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         _rules.update(dict.fromkeys(" ".join(names).split(), function))
         return function
 
