@@ -1,6 +1,7 @@
 """Starts and ends a CUDA graph capture, so that neither a failure nor another thread is harmed."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,7 @@ def capturing(
     torch.cuda.synchronize(stream.device)
     torch.cuda.empty_cache()  # no pool can use what another has cached
     pool = pool or torch.cuda.graph_pool_handle()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), _without_collection():
         # By default CUDA would also refuse other threads' calls, such as a prefetcher's.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
@@ -47,6 +48,18 @@ def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
             yield
     finally:
         outer.wait_stream(stream)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """It might destroy an older CUDA graph, which is forbidden during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _abandon(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], device: torch.device) -> None:

@@ -65,7 +65,7 @@ class PaddedStep:
         is_likely = not trace.on_reads.broken(guess) and (
             program.checks is None or not program.tape.reads or self.recordings.find(trace, guess)
         )
-        loaded = self._load(trace, tensors, guess) if is_likely else None
+        recording = self._load(trace, tensors, guess) if is_likely else None
         assert program.checks is not None
         sizes, extremes = program.checks.run(
             dict(zip(program.arguments, tensors, strict=True)), given
@@ -73,8 +73,11 @@ class PaddedStep:
         if self._is_broken(trace.on_reads.broken(sizes)):
             return NOT_REPLAYED
         check_ids(extremes, sizes)
-        recording = loaded if loaded and sizes == guess else self._load(trace, tensors, sizes)
+        if recording is None or sizes != guess:
+            del recording  # or its pool would outlive a growth
+            recording = self._load(trace, tensors, sizes)
         if not cache.are_current(recording.conversions):
+            del recording
             self.recordings.convert_in_replays(trace)
             recording = self._load(trace, tensors, sizes)
         trace.latest_sizes = sizes

@@ -62,6 +62,9 @@ class LearningRates:
         for group, flags in self._settings:
             group.update(flags)
         rates = [(group, group["lr"], _version(group["lr"])) for group, _ in self._settings]
+        for optimizer in self._optimizers:
+            # Its steps outside a capture are deliberate, and need no advice about `capturable`.
+            optimizer._warned_capturable_if_run_uncaptured = True
         try:
             yield
             for group, rate, version in rates:
@@ -70,9 +73,6 @@ class LearningRates:
         finally:
             for (group, _), original in zip(self._settings, originals, strict=True):
                 group.update(original)
-            for optimizer in self._optimizers:
-                # Its later eager steps are deliberate, and need no advice about `capturable`.
-                optimizer._warned_capturable_if_run_uncaptured = True
 
 
 def _version(rate: Any) -> int | None:

@@ -186,6 +186,27 @@ def _randperm(count: Any, dtype: torch.dtype = torch.int64, **where: Any) -> Ten
     return torch.rand(count, dtype=torch.float64, **where).argsort().to(dtype)
 
 
+def _gru_cell(
+    of_input: Tensor, of_state: Tensor, state: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """On a GPU it is one operation, which has no fake form."""
+    if biases and biases[0] is not None and biases[1] is not None:
+        of_input, of_state = of_input + biases[0], of_state + biases[1]
+    inputs, states = of_input.chunk(3, 1), of_state.chunk(3, 1)
+    reset, update = ((inputs[k] + states[k]).sigmoid() for k in range(2))
+    new = (inputs[2] + reset * states[2]).tanh()
+    return new + update * (state - new), torch.cat([reset, update, new, state, states[2]], 1)
+
+
+def _gru_cell_backward(grad: Tensor, saved: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    reset, update, new, state, candidate = saved.chunk(5, 1)
+    of_new = aten.tanh_backward(grad * (1 - update), new)
+    of_reset = aten.sigmoid_backward(of_new * candidate, reset)
+    of_update = aten.sigmoid_backward(grad * (state - new), update)
+    gates = [torch.cat([of_reset, of_update, last], 1) for last in (of_new, of_new * reset)]
+    return *gates, grad * update, *(each.sum(0) if has_bias else None for each in gates)
+
+
 _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.slice_scatter.default: _slice_scatter,
@@ -196,4 +217,6 @@ _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.constant_pad_nd.default: _pad,
     aten.repeat.default: _repeat,
     aten.randperm.default: _randperm,
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
 }

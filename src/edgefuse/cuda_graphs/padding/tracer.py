@@ -198,10 +198,9 @@ class Tracer(TorchDispatchMode):
         arguments = {name: mapped(self._on_tape, item) for name, item in given.items()}
         position = len(self.tape.calls)
         call = Call(op, arguments, position, users_line(), list(map(self.value_of, written)))
-        found = op(
-            *(mapped(self._fake, item) for item in args),
-            **{name: mapped(self._fake, item) for name, item in kwargs.items()},
-        )
+        found = None
+        if op._schema.returns:  # an optimizer's kernels return nothing, and some have no fake form
+            found = op(**{name: mapped(self._fake, item) for name, item in given.items()})
         if isinstance(found, (int, torch.dtype, *SYMBOLS)) and hint(found) is not None:
             return found  # about shapes or types
         originals = {id(self._fake(tensor)): tensor for tensor in written}

@@ -20,7 +20,7 @@ def _tensors(site: Site) -> dict[str, Padded]:
 
 @rule(
     "native_layer_norm _fused_rms_norm native_group_norm convolution",
-    "_thnn_fused_gru_cell _thnn_fused_lstm_cell",
+    "_thnn_fused_lstm_cell",
 )
 def _row_wise(site: Site, **replaced: Any) -> Any:
     """Only the leading dimensions, along which it is a batch, may be padded."""
@@ -37,7 +37,7 @@ def _row_wise(site: Site, **replaced: Any) -> Any:
 
 @rule(
     "native_layer_norm_backward _fused_rms_norm_backward native_group_norm_backward",
-    "convolution_backward _thnn_fused_gru_cell_backward _thnn_fused_lstm_cell_backward_impl",
+    "convolution_backward _thnn_fused_lstm_cell_backward_impl",
 )
 def _row_wise_backward(site: Site) -> Any:
     """The weights' gradients are sums over the rows."""
