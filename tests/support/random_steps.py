@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from support.replays import WIDTH as W
 from torch import nn
 from torch_geometric import nn as pyg
-from torch_geometric.utils import add_self_loops, degree, remove_self_loops, scatter, softmax
+from torch_geometric.utils import (
+    add_self_loops,
+    degree,
+    remove_self_loops,
+    scatter,
+    softmax,
+    to_dense_batch,
+)
 
 
 class Part(nn.Module):
@@ -72,6 +79,12 @@ def _put_by_mask(x, b):
     return out + x
 
 
+def _dense_batch(x, b):
+    dense, is_real = to_dense_batch(x, b.batch)
+    scores = (dense @ dense.mT).masked_fill(~is_real[:, None], -math.inf)
+    return (scores.softmax(-1) @ dense).sum(1)[b.batch] + x.roll(1, 0)
+
+
 def _split_and_join(x, b):
     first, second = x.split([b.num_graphs, len(x) - b.num_graphs])
     return torch.cat([second.sin(), first.cos()])
@@ -88,6 +101,7 @@ LAYERS = {
     "group norm": module(lambda: nn.GroupNorm(2, W)),
     "graph norm": module(lambda: pyg.GraphNorm(W), "batch"),
     "instance norm": module(lambda: pyg.InstanceNorm(W, affine=True), "batch"),
+    "tracked instance norm": module(lambda: pyg.InstanceNorm(W, track_running_stats=True), "batch"),
     "graph layer norm": module(lambda: pyg.LayerNorm(W), "batch"),
     "whole layer norm": module(lambda: pyg.LayerNorm(W)),
     "pair norm": module(pyg.PairNorm, "batch"),
@@ -110,6 +124,8 @@ LAYERS = {
     "with loops": on_batch(_with_loops),
     "virtual node": on_batch(lambda x, b: x + pyg.global_mean_pool(x, b.batch)[b.batch]),
     "by ptr": on_batch(lambda x, b: x + x[b.ptr[1:] - 1].repeat_interleave(b.ptr.diff(), 0)),
+    "pooled by ptr": on_batch(lambda x, b: x + pyg.MeanAggregation()(x, ptr=b.ptr)[b.batch]),
+    "dense batch": on_batch(_dense_batch),
     "counts": on_batch(lambda x, b: x / b.batch.bincount()[b.batch, None]),
     "standardised": plain(lambda x: (x - x.mean(0)) / x.std(0) + x.var() + x.amax(0) - x.min()),
     "by length": plain(lambda x: x * math.sqrt(len(x)) / (len(x) - 1) + 1 / float(len(x))),

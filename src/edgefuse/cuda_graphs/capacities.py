@@ -12,7 +12,7 @@ from torch import Tensor
 from edgefuse.cuda_graphs.capturing import capturing, on_stream
 from edgefuse.cuda_graphs.padding.program import Results
 from edgefuse.cuda_graphs.padding.sizes import Sizes, capacity_of, evaluate
-from edgefuse.cuda_graphs.trace import Trace, trimmed
+from edgefuse.cuda_graphs.trace import Trace
 from edgefuse.graph import cache
 
 MOST_CAPACITIES = 12
@@ -46,7 +46,7 @@ class PaddedRecording:
     def load(self, tensors: Sequence[Tensor], sizes: Sizes) -> None:
         program = self.trace.program
         for buffer, value, tensor in zip(self.inputs, program.arguments, tensors, strict=True):
-            trimmed(buffer, value, sizes).copy_(tensor)
+            value.trimmed(buffer, sizes).copy_(tensor)
         program.numbers.update(sizes)
 
     def replay(self) -> Results:
@@ -57,9 +57,7 @@ class PaddedRecording:
 
     def _run(self) -> Results:
         tensors, faults = self.trace.program.run(self.inputs, self.capacities)
-        if gradients := self.trace.new_gradients:
-            torch._foreach_copy_(list(gradients.values()), [tensors[value] for value in gradients])
-        return Results({value: tensors[value] for value in self.trace.returned}, faults)
+        return Results(self.trace.effects.keep(tensors), faults)
 
 
 @dataclasses.dataclass
@@ -139,7 +137,6 @@ class Recordings:
         recording = PaddedRecording(trace, capacities, shelf.buffers)
         if not trace.program.is_rehearsed_for(capacities):
             recording.load(tensors, sizes)
-            trace.rates.upload()
             with on_stream(self._stream), cache.listing_uses() as shelf.conversions:
                 trace.program.rehearse(recording.inputs, capacities)
             trace.note_rehearsal()

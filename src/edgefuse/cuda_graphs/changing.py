@@ -65,6 +65,7 @@ class PaddedStep:
         is_likely = not trace.on_reads.broken(guess) and (
             program.checks is None or not program.tape.reads or self.recordings.find(trace, guess)
         )
+        trace.load_state()
         recording = self._load(trace, tensors, guess) if is_likely else None
         assert program.checks is not None
         sizes, extremes = program.checks.run(
@@ -86,7 +87,9 @@ class PaddedStep:
             flags = torch.stack(list(results.faults.values())).tolist()
             if any(flags):
                 raise bad_id(list(results.faults)[flags.index(True)], sizes)
-        return trace.deliver(batch, results.tensors, sizes)
+        # Autograd must know that the weights changed, or an older graph would use them unawares.
+        torch.autograd.graph.increment_version(program.written)
+        return trace.effects.deliver(batch, results.tensors, sizes)
 
     def _load(self, trace: Trace, tensors: Sequence[torch.Tensor], sizes: Any) -> Any:
         try:
@@ -97,8 +100,6 @@ class PaddedStep:
                 raise
             raise explain(error) from error
         recording.load(tensors, sizes)
-        trace.old_gradients.load()
-        trace.rates.upload()
         return recording
 
     def _is_broken(self, line: str | None) -> bool:

@@ -1,7 +1,7 @@
 """What must still be true in Python for a replay to do what the step would."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import getitem, is_
 from typing import Any, NamedTuple
 
@@ -103,8 +103,11 @@ class Survey:
             key: list(_properties_of(each, is_for_cpu)) for key, each in objects.items()
         }
 
-    def guards(self, touched: Addresses) -> Guards:
-        """Once the step has run: on what it depends on, and on every way that leads there."""
+    def guards(self, touched: Addresses, carried: Sequence[Reference] = ()) -> Guards:
+        """Once the step has run: on what it depends on, and on every way that leads there.
+
+        A `carried` tensor may be replaced by one of its kind.
+        """
         leading_to = defaultdict(list)
         for reference in self._references:
             if type(reference.value) not in CONSTANTS and not _is_gradient(reference):
@@ -112,21 +115,23 @@ class Survey:
         kept = {id(each): each for each in self._references if self._matters(each, touched)}
         objects: dict[int, list[Guard]] = {}
         queue = deque(each for reference in kept.values() for each in _ends(reference))
+        queue.extend(reference.parent for reference in carried)
         while queue:
             if (key := id(queue.popleft())) not in objects:
                 objects[key] = self._properties.get(key, [])
                 kept |= {id(reference): reference for reference in leading_to[key]}
                 queue.extend(reference.parent for reference in leading_to[key])
         properties = (guard for guards in objects.values() for guard in guards)
-        return Guards([*self._more_guards, *map(_guard, kept.values()), *properties])
+        kinds = (
+            Guard(_kind, each, None, _kind(each, None, each.value), _guard(each).name)
+            for each in carried
+        )
+        return Guards([*self._more_guards, *map(_guard, kept.values()), *properties, *kinds])
 
-    def undo(self) -> list[tuple[Reference, Any]]:
-        """Puts back the tensors and modes that the step set, since a capture computes nothing.
-
-        Returns them with their new values.
-        """
+    def assignments(self) -> list[tuple[Reference, Any]]:
+        """The tensors and modes that the step has set, with their new values."""
         changes = ((reference, _current(reference)) for reference in self._references)
-        assignments = [
+        return [
             (reference, value)
             for reference, value in changes
             if value is not reference.value
@@ -136,9 +141,16 @@ class Survey:
                 or Tensor in (*type(value).__mro__, *type(reference.value).__mro__)
             )
         ]
+
+    def undo(self) -> list[tuple[Reference, Any]]:
+        """Puts those back, since a capture computes nothing, and returns them."""
+        assignments = self.assignments()
         for reference, _ in assignments:
             reference.assign(reference.value)
         return assignments
+
+    def is_sole_way_to(self, tensor: Tensor) -> bool:
+        return sum(reference.value is tensor for reference in self._references) == 1
 
     def remove_traced(self) -> str | None:
         """After `undo`: takes out what else a traced step has kept, and says where that was."""
@@ -216,6 +228,11 @@ def _hooks(module: Module, _: None) -> tuple[int, ...]:
 
 def _placement(tensor: Tensor, _: None) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.requires_grad and tensor.is_leaf
+
+
+def _kind(reference: Reference, _: None, tensor: Any = None) -> Any:
+    tensor = _current(reference) if tensor is None else tensor
+    return type(tensor) is Tensor and (tensor.shape, tensor.dtype, tensor.requires_grad)
 
 
 def _has_gradient(tensor: Tensor, _: None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table
 
 from edgefuse.cuda_graphs.padding.rules import has_rule
 from edgefuse.cuda_graphs.padding.tape import flat
@@ -24,9 +24,16 @@ def rewritten(op: Any, args: Any, kwargs: Any, once: Once) -> Any:
     if op._can_decompose():  # autograd has done so, unless this is inference mode
         return op.decompose(*args, **kwargs)
     if (op in _SIMPLER or not has_rule(op)) and any(map(_varies, flat([*args, *kwargs.values()]))):
-        rewrite = _SIMPLER.get(op) or _decompositions().get(op)
+        if isinstance(kwargs.get("out"), Tensor):
+            return _into_out(op, *args, **kwargs)
+        rewrite = _SIMPLER.get(op) or _decompositions().get(op) or decomposition_table.get(op)
         return rewrite(*args, **kwargs) if rewrite else NotImplemented
     return NotImplemented
+
+
+def _into_out(op: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
+    result = op.overloadpacket(*args, **kwargs)
+    return out.copy_(result) if result.shape == out.shape else NotImplemented
 
 
 def _varies(item: Any) -> bool:

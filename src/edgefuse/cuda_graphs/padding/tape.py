@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.cuda_graphs.padding.sizes import Size, is_symbolic
+from edgefuse.cuda_graphs.padding.sizes import Size, Sizes, evaluate, is_symbolic
 
 _LONGEST_SLICE = 32
 """Operations that may run twice, to learn a value before the replay."""
@@ -38,6 +38,12 @@ class Value:
     @functools.cached_property
     def padded_dims(self) -> tuple[int, ...]:
         return tuple(dim for dim, size in enumerate(self.shape) if is_symbolic(size))
+
+    def trimmed(self, padded: Tensor, sizes: Sizes) -> Tensor:
+        """A view of the real entries."""
+        for dim in self.padded_dims:
+            padded = padded.narrow(dim, 0, evaluate(self.shape[dim], sizes))
+        return padded
 
 
 @dataclasses.dataclass(eq=False)

@@ -137,6 +137,17 @@ def _bucketize(site: Site) -> Tensor:
     return site.run()
 
 
+@rule("segment_reduce _segment_reduce_backward")
+def _by_offsets(site: Site) -> Tensor:
+    """As by PyG's `ptr`. The padded segments are empty."""
+    offsets = site["offsets"]
+    if offsets is None or len(offsets.shape) > 1:
+        raise site.refusal()
+    unchecked = {} if site["grad"] else {"unsafe": True}  # the check would read back
+    ends = offsets.filled(0).cummax(0).values if offsets.padded() else offsets.data
+    return site.run(offsets=ends, **unchecked)
+
+
 @rule("nonzero_static")
 def _nonzero(site: Site) -> Tensor:
     x = site["self"]
