@@ -251,11 +251,16 @@ class TestHabits:
 
         def step(x):
             holder.doubled = 2 * x
+            holder.total = holder.total + len(x)
 
-        captured = replayed(step, device)
+        holder.total = torch.zeros((), device=device)
+        captured, totals = replayed(step, device), []
         for x in vectors(device, 5, 9, 7, 8, 30, 3):
             captured(x)
+            totals.append(holder.total)
             assert torch.equal(holder.doubled, 2 * x)
+        assert torch.stack(totals).tolist() == [5, 14, 21, 29, 59, 62]
+        assert len(captured.runner.padded.traces) == 1
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

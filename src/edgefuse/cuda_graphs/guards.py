@@ -232,7 +232,11 @@ def _placement(tensor: Tensor, _: None) -> tuple[Any, ...]:
 
 def _kind(reference: Reference, _: None, tensor: Any = None) -> Any:
     tensor = _current(reference) if tensor is None else tensor
-    return type(tensor) is Tensor and (tensor.shape, tensor.dtype, tensor.requires_grad)
+    return type(tensor) is Tensor and (
+        tensor.shape,
+        tensor.dtype,
+        tensor.requires_grad and tensor.is_leaf,
+    )
 
 
 def _has_gradient(tensor: Tensor, _: None) -> bool:

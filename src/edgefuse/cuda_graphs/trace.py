@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -109,7 +110,7 @@ class Trace:
         self._gradients.load()
         self.rates.upload()
         for reference, buffer in self._carried:
-            buffer.copy_(reference.read(reference.holder, reference.key))
+            buffer.copy_(reference.read(reference.holder, reference.key).detach())
 
     def _run(
         self, call: Callable[[], Any], tracer: Tracer, survey: Survey
@@ -144,13 +145,21 @@ def _carried_state(tape: Tape, survey: Survey) -> Iterator[tuple[Reference, Tens
 
     The tape gets a buffer in the place of each.
     """
-    for reference, _ in survey.assignments():
+    buffers = {id(each._buffers) for each in survey.objects if issubclass(type(each), Module)}
+    for reference, new in survey.assignments():
         old = reference.value
-        if type(old) is Tensor and not (old.requires_grad or isinstance(reference.parent, Tensor)):
+        if (
+            type(old) is not Tensor
+            or type(new) is not FakeTensor
+            or isinstance(reference.parent, Tensor)
+        ):
+            continue
+        # A later backward pass may need the history of a recurrent state, but not of a buffer.
+        if id(reference.holder) in buffers or not (old.requires_grad or new.requires_grad):
             values = [v for v, each in tape.outside.items() if storage_of(each) == storage_of(old)]
             is_only_read = len(values) == 1 and not values[0].memory.writers
             if is_only_read and tape.outside[values[0]] is old and survey.is_sole_way_to(old):
-                buffer = tape.outside[values[0]] = old.clone()
+                buffer = tape.outside[values[0]] = old.detach().clone()
                 yield reference, buffer
 
 
