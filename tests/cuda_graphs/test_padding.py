@@ -10,7 +10,7 @@ from support.replays import WIDTH, assert_padding_never_shows, molecules, replay
 from torch_geometric import nn as pyg
 
 import edgefuse as ef
-from edgefuse.cuda_graphs.padding.rules import batch_norm
+from edgefuse.cuda_graphs.padding import small_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing")
 NUM_MODELS = int(os.environ.get("EDGEFUSE_TEST_STEPS", "6"))
@@ -106,6 +106,11 @@ def test_second_derivatives(device):
     assert_padding_never_shows(Forces().double(), batches(device), device)
 
 
+def test_ids_that_follow_from_batch_norm_do_not_run_it_twice(device):
+    model = Model(["batch norm", "sorted"], "squared").double()
+    assert_padding_never_shows(model, batches(device), device)
+
+
 def test_dropout_draws_anew_and_keeps_its_mean(device):
     step = replayed(lambda x: F.dropout(x, 0.5).mean(), device)
     means = torch.stack([step(torch.ones(4000 + k, device=device)) for k in range(20)])
@@ -131,20 +136,23 @@ def test_a_count_is_not_rounded_to_half_precision(dtype, device):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("width", "is_affine"), [(13, True), (128, False)])
-def test_the_batch_norm_kernel(width, is_affine, dtype):
+def test_the_kernels_for_small_batches(width, is_affine, dtype):
     def loop(wrap):
         torch.manual_seed(0)
         norm = torch.nn.BatchNorm1d(width, affine=is_affine).cuda()
+        table = torch.randn(5, width).cuda().to(dtype).requires_grad_()
 
-        def step(x, weights):
+        def step(x, weights, ids):
             out = norm(x.requires_grad_())
-            return out, torch.autograd.grad((out * weights).sum(), [x, *norm.parameters()])
+            total = ((out + F.embedding(ids, table)) * weights).sum()
+            return out, weights.sum(0), torch.autograd.grad(total, [x, table, *norm.parameters()])
 
         step = wrap(step)
         given = [torch.randn(2, n, width).cuda().to(dtype) for n in (9, 50, 30, 1500, 2, 1100)]
-        return [step(x + 10, weights) for x, weights in given], norm.state_dict()
+        found = [step(x + 10, weights, torch.randint(4, (len(x),)).cuda()) for x, weights in given]
+        return found, norm.state_dict()
 
     tolerance = 1e-3 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
     found = loop(lambda step: replayed(step, "cuda"))
     torch.testing.assert_close(found, loop(lambda step: step), atol=tolerance, rtol=tolerance)
-    assert batch_norm._load(dtype, torch.device("cuda", 0))
+    assert small_batches.load(dtype, torch.device("cuda", 0))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import getitem, is_
+from operator import eq, getitem, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -46,15 +46,19 @@ class Guards:
     def __init__(self, guards: Iterable[Guard]) -> None:
         self._all = list(guards)
         # Constants are nearly always the same objects too, and that is quicker to see.
-        stored = [guard for guard in self._all if guard.read in (getitem, getattr)]
-        computed = [guard for guard in self._all if guard.read not in (getitem, getattr)]
-        self._stored, self._objects = [g[:3] for g in stored], [g.value for g in stored]
-        self._computed, self._values = [g[:3] for g in computed], [g.value for g in computed]
+        by_reader = defaultdict(list)
+        for guard in self._all:
+            by_reader[guard.read].append(guard[1:4])
+        self._groups: list[Any] = [
+            (read, is_ if read in (getitem, getattr) else eq, *zip(*group, strict=True))
+            for read, group in by_reader.items()
+        ]
 
     def broken(self) -> list[Guard]:
         try:
-            if all(map(is_, _read_all(self._stored), self._objects)) and (
-                _read_all(self._computed) == self._values
+            if all(
+                all(map(are_same, map(read, holders, keys), values))
+                for read, are_same, holders, keys, values in self._groups
             ):
                 return []
         except (LookupError, AttributeError, ValueError):
@@ -273,7 +277,3 @@ def _current(place: Guard | Reference) -> Any:
         return place.read(place.holder, place.key)
     except (LookupError, AttributeError, ValueError):
         return _MISSING
-
-
-def _read_all(places: list[Any]) -> list[Any]:
-    return [read(holder, key) for read, holder, key in places]

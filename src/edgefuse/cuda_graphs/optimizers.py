@@ -15,13 +15,18 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
-def frozen_settings(optimizers: Sequence[Optimizer]) -> list[Any]:
+def followed_rates(optimizers: Sequence[Optimizer]) -> set[int]:
+    """The `id` of each group whose rate a replay reads from the GPU."""
+    return {id(g) for each in optimizers for g in each.param_groups if _follows_rate(each, g)}
+
+
+def frozen_settings(optimizers: Sequence[Optimizer], followed: set[int]) -> list[Any]:
     """What a capture bakes in. A replay is right only while this stays the same."""
     settings: list[Any] = list(map(id, parameters_of(optimizers)))
     for optimizer in optimizers:
         settings.append(id(optimizer.param_groups))  # `load_state_dict` replaces it
         for group in optimizer.param_groups:
-            skipped = ("params", "lr") if _follows_rate(optimizer, group) else ("params",)
+            skipped = ("params", "lr") if id(group) in followed else ("params",)
             settings += [
                 id(value) if isinstance(value, Tensor) else value
                 for key, value in group.items()

@@ -18,7 +18,12 @@ from edgefuse.cuda_graphs.capturing import capturing
 from edgefuse.cuda_graphs.errors import CaptureError, HostRandomError, explain
 from edgefuse.cuda_graphs.guards import Guard, Survey
 from edgefuse.cuda_graphs.memory import hold_all_tensors
-from edgefuse.cuda_graphs.optimizers import LearningRates, frozen_settings, parameters_of
+from edgefuse.cuda_graphs.optimizers import (
+    LearningRates,
+    followed_rates,
+    frozen_settings,
+    parameters_of,
+)
 from edgefuse.cuda_graphs.pattern import is_data, is_same
 from edgefuse.graph import cache
 from edgefuse.graph.checks import check_bounds
@@ -34,8 +39,11 @@ def survey_of(
     is_for_cpu: bool = False,
 ) -> Survey:
     settings = "an optimizer setting (for OneCycleLR, pass cycle_momentum=False)"
+    followed = followed_rates(optimizers)
     guards = [
-        Guard.on(lambda each, _: frozen_settings(each), optimizers, settings),
+        Guard(
+            frozen_settings, optimizers, followed, frozen_settings(optimizers, followed), settings
+        ),
         Guard.on(lambda *_: _pytorch_modes(), None, "a mode of PyTorch", is_mode=True),
     ]
     return Survey(

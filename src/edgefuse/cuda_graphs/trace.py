@@ -97,7 +97,7 @@ class Trace:
         self.on_arguments = Conditions({g: v for g, v in lines.items() if names_in(g) <= known})
         self._on_reads = {g: v for g, v in lines.items() if not names_in(g) <= known}
         self.on_reads = Conditions(self._on_reads)
-        self.latest_sizes: Sizes = {**self.named(given), **tracer.read_values}
+        self.latest_sizes: Sizes = tracer.sizes
 
     def named(self, sizes: Sequence[int]) -> dict[str, int]:
         return {name: sizes[k] for k, name in self._names.items()}

@@ -23,7 +23,7 @@ class Checks:
         asked: list[Read | IdUse] = [*tape.reads, *id_uses]
         calls = {call for each in asked for call in tape.slice(each.value, each.position) or ()}
         self._events = sorted([*asked, *calls], key=lambda e: (e.position, isinstance(e, Call)))
-        self._names = {call: names_in(*flat(call.arguments.values())) for call in calls}
+        self._names = {call: names_in(*flat(call.as_traced.values())) for call in calls}
         used = {*(each.value for each in asked), *(v for call in calls for v in call.inputs)}
         self._outside = {value: tensor for value, tensor in tape.outside.items() if value in used}
         self._device = device
@@ -50,7 +50,7 @@ class Checks:
                 if isinstance(event, Call):
                     if not self._names[event] <= sizes.keys():
                         read_back()
-                    run_as_traced(event, tensors, lambda number: evaluate(number, sizes))
+                    run_as_traced(event, tensors, sizes)
                 elif isinstance(event, Read):
                     waiting.append((event, tensors[event.value].to(self._device).view(())))
                 elif (ids := event.ids_in(tensors[event.value])).numel():

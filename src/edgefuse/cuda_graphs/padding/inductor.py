@@ -53,6 +53,7 @@ class Compiled:
             return function(given[len(symbols) :], dict(zip(symbols, given, strict=False)))
 
         module = make_fx(flat, tracing_mode="symbolic")(*inputs)
+        vars(module).pop("shape_env", None)  # Inductor's cache could not pickle it
         with tracing(TracingContext(fakes)):
             self._run: Any = compile_fx(module, inputs, config_patches=options)
         self._guards = self._shapes.produce_guards_expression(list(symbols.values()))

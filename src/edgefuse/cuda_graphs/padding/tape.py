@@ -56,6 +56,8 @@ class Call:
     written: list[Value]
     results: list[Value | None] = dataclasses.field(default_factory=list)
     """None where the operation returns nothing new."""
+    as_traced: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """`arguments` in the symbols that were known at the time, not in later ones that equal them."""
 
     @functools.cached_property
     def inputs(self) -> list[Value]:
@@ -72,6 +74,11 @@ class Call:
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    @property
+    def can_run_twice(self) -> bool:
+        has_effect = self.is_random or any(each.memory.is_callers for each in self.written)
+        return self.op.namespace == "aten" and not has_effect
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,7 +110,7 @@ class Tape:
             if writers and value.memory.is_callers:
                 return None
             for call in {*writers, *filter(None, [value.maker])} - found:
-                if call.is_random or call.op.namespace != "aten" or len(found) == _LONGEST_SLICE:
+                if not call.can_run_twice or len(found) == _LONGEST_SLICE:
                     return None
                 found.add(call)
                 waiting += [(each, call.position) for each in call.inputs]
@@ -137,13 +144,13 @@ def mapped(function: Callable[[Any], Any], item: Any) -> Any:
     return list(map(function, item)) if isinstance(item, list | tuple) else function(item)
 
 
-def run_as_traced(call: Call, tensors: dict[Value, Tensor], number: Callable[[Any], Any]) -> None:
-    """On tensors with no padding. `number` gives what any other argument stands for."""
+def run_as_traced(call: Call, tensors: dict[Value, Tensor], sizes: Sizes) -> None:
+    """On tensors with no padding."""
 
     def real(item: Any) -> Any:
-        return tensors[item] if type(item) is Value else number(item)
+        return tensors[item] if type(item) is Value else evaluate(item, sizes)
 
-    found = call.op(**{name: mapped(real, item) for name, item in call.arguments.items()})
+    found = call.op(**{name: mapped(real, item) for name, item in call.as_traced.items()})
     for value, tensor in zip(call.results, flat([found]), strict=True):
         if value:
             tensors[value] = tensor

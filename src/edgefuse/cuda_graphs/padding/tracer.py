@@ -35,6 +35,7 @@ aten = torch.ops.aten
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # BatchNorm's schemas do not say that it updates these in training.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+_CPU = torch.device("cpu")
 
 
 def new_symbol(shapes: ShapeEnv, name: str, value: int, is_size: bool) -> Any:
@@ -67,7 +68,8 @@ class Tracer(TorchDispatchMode):
         self.tape, self._device = Tape(), device
         self.refusal: Exception | None = None
         """Kept, since the step may catch it."""
-        self.read_values: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}
+        """What each symbol stands for in this call."""
         self._shapes, self._log = ShapeEnv(), _GuardLog()
         self._shapes.guards = self._log
         self._fakes = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
@@ -83,7 +85,9 @@ class Tracer(TorchDispatchMode):
         self._random_state = self._random.get_state()
 
     def symbol(self, value: int, is_size: bool) -> Any:
-        return new_symbol(self._shapes, f"size{len(self._shapes.var_to_range)}", value, is_size)
+        symbol = new_symbol(self._shapes, f"size{len(self.sizes)}", value, is_size)
+        self.sizes[symbol_of(symbol).name] = value
+        return symbol
 
     def argument(self, example: Tensor, shape: Sequence[Any]) -> Tensor:
         with self._fakes:
@@ -172,6 +176,13 @@ class Tracer(TorchDispatchMode):
             with _disable_current_modes():
                 args = (args[0].to(self._device),)
             op = aten.clone.default
+        is_factory = not any(isinstance(item, Tensor) for item in flat(args))
+        if (
+            is_factory
+            and kwargs.get("device") == _CPU
+            and torch.Tag.nondeterministic_seeded not in op.tags
+        ):
+            kwargs = kwargs | {"device": self._device}  # such as ids that are to index a GPU's rows
         if op is aten.record_stream.default:  # a replay has one stream
             return None
         if "c10d" in op.namespace or torch.Tag.inplace_view in op.tags:
@@ -212,6 +223,7 @@ class Tracer(TorchDispatchMode):
             else:
                 raise _waits(call.line)
         self._check(call)
+        call.as_traced = {name: mapped(_unresolved, item) for name, item in arguments.items()}
         for value in call.written:
             value.memory.writers.append(call)
         self.tape.calls.append(call)
@@ -257,11 +269,10 @@ class Tracer(TorchDispatchMode):
         tensors = self.tape.outside | self._examples
         with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
             for call in calls:
-                run_as_traced(call, tensors, hint)
+                run_as_traced(call, tensors, self.sizes)
             found = int(tensors[value])
         number = self.symbol(found, is_size=False)
         self.tape.reads.append(Read(value, position, symbol_of(number).name))
-        self.read_values[symbol_of(number).name] = found
         return number
 
     def _once(self, purpose: Any, tensor: Tensor, compute: Any) -> Any:
@@ -308,6 +319,10 @@ class Tracer(TorchDispatchMode):
         self._values.append(value)
         vars(fake)["_on_tape"] = value
         return value
+
+
+def _unresolved(item: Any) -> Any:
+    return plain(item.node._expr) if isinstance(item, torch.SymInt | torch.SymFloat) else item
 
 
 def _generator_of(device: torch.device) -> torch.Generator:

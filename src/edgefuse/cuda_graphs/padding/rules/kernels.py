@@ -31,7 +31,7 @@ class Nodes(NamedTuple):
 
     @property
     def capacity(self) -> Any:
-        return self.frame.capacity(self.size) + self.has_spare
+        return self.frame.capacity(self.size) + int(self.has_spare)
 
     def widened(self, rows: Tensor, fill: float = 0) -> Tensor:
         if not self.has_spare:

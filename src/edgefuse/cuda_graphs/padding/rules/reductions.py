@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from edgefuse.cuda_graphs.padding import small_batches
 from edgefuse.cuda_graphs.padding.frame import Padded, Site
 from edgefuse.cuda_graphs.padding.rules.table import rule
 from edgefuse.cuda_graphs.padding.sizes import plain
@@ -42,11 +43,19 @@ def _with(site: Site, fill: Any) -> Any:
     return site.run(self=site["self"].filled(fill, reduced_dims(site)))
 
 
-rule("sum nansum any count_nonzero")(lambda site: _with(site, 0))
+rule("nansum any count_nonzero")(lambda site: _with(site, 0))
 rule("prod all")(lambda site: _with(site, 1))
 rule("logsumexp _softmax _log_softmax")(lambda site: _with(site, -math.inf))
 # Real entries come first, and depend on none after them.
 rule("cumsum cumprod cummax cummin logcumsumexp")(Site.run)
+
+
+@rule("sum")
+def _sum(site: Site) -> Tensor:
+    x = site["self"]
+    if list(reduced_dims(site)) == [0] and site["dtype"] is None and small_batches.takes(x):
+        return small_batches.sum_rows(x).view(site.result.shape)  # as for a bias's gradient
+    return _with(site, 0)
 
 
 @rule("amin argmin min.dim min.default amax argmax max.dim max.default")

@@ -1,5 +1,6 @@
-// BatchNorm in training over the first `*count` rows of a small matrix, in one launch each way.
-// Built by NVRTC, with STORED as the format of the features. Later rows of a result are not written.
+// Sums over the first `*count` rows of a small matrix, each in one launch and in a fixed order:
+// BatchNorm in training, and the gradients of a bias and of an embedding. Built by NVRTC, with
+// STORED as the format of the features. Later rows of a result are not written.
 #include "compiler/formats.h"
 
 namespace edgefuse {
@@ -57,10 +58,35 @@ __device__ float channel_sum(float term) {
   return sum;
 }
 
+struct SumRows {
+  Matrix x;
+  const int64_t* ids;  // optional: then block row r sums the rows that have the id r
+  STORED* sums;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads) edgefuse_sum_rows(const SumRows call) {
+  const Share share(call.x);
+  constexpr int kTerms = 2 * kInFlight;
+  float sum = 0;
+  for (int start = threadIdx.x / kChannels; start < share.rows; start += kTerms * kRowsAtOnce) {
+    float terms[kTerms];
+#pragma unroll
+    for (int k = 0; k < kTerms; ++k) {
+      const int row = start + k * kRowsAtOnce;
+      const bool counts = row < share.rows && (!call.ids || call.ids[row] == blockIdx.y);
+      terms[k] = counts ? widen(call.x.data[row * share.width + share.channel]) : 0;
+    }
+#pragma unroll
+    for (const float term : terms) sum += term;
+  }
+  sum = channel_sum(sum);
+  if (share.is_first) call.sums[blockIdx.y * share.width + share.channel] = narrow<STORED>(sum);
+}
+
 struct Forward {
   Matrix x;
-  const float *weight, *bias;          // optional
-  float *running_mean, *running_var;   // optional
+  const float *weight, *bias;         // optional
+  float *running_mean, *running_var;  // optional
   STORED* out;
   float *mean, *inverse_std;
   float momentum, eps;
@@ -72,9 +98,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) edgefuse_batch_norm(const
   float sum = 0, squares = 0;
   share.for_each(x, x, [&](int64_t, float value, float) { sum += value; });
   const float mean = channel_sum(sum) / share.rows;
-  share.for_each(x, x, [&](int64_t, float value, float) {
-    squares += (value - mean) * (value - mean);
-  });
+  share.for_each(x, x,
+                 [&](int64_t, float value, float) { squares += (value - mean) * (value - mean); });
   squares = channel_sum(squares);
   if (share.channel >= share.width) return;
 
