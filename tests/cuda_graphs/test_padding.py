@@ -137,15 +137,16 @@ def test_a_count_is_not_rounded_to_half_precision(dtype, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("width", "is_affine"), [(13, True), (128, False)])
 def test_the_kernels_for_small_batches(width, is_affine, dtype):
-    def loop(wrap):
+    def loop(wrap, table_dtype):
         torch.manual_seed(0)
         norm = torch.nn.BatchNorm1d(width, affine=is_affine).cuda()
-        table = torch.randn(5, width).cuda().to(dtype).requires_grad_()
+        table = torch.zeros(5, width, device="cuda", dtype=table_dtype, requires_grad=True)
 
         def step(x, weights, ids):
             out = norm(x.requires_grad_())
-            total = ((out + F.embedding(ids, table)) * weights).sum()
-            return out, weights.sum(0), torch.autograd.grad(total, [x, table, *norm.parameters()])
+            total = ((out + F.embedding(ids, table).to(dtype)) * weights).sum()
+            of_table, *rest = torch.autograd.grad(total, [table, x, *norm.parameters()])
+            return out, weights.sum(0), of_table.to(dtype), rest
 
         step = wrap(step)
         given = [torch.randn(2, n, width).cuda().to(dtype) for n in (9, 50, 30, 1500, 2, 1100)]
@@ -153,6 +154,7 @@ def test_the_kernels_for_small_batches(width, is_affine, dtype):
         return found, norm.state_dict()
 
     tolerance = 1e-3 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
-    found = loop(lambda step: replayed(step, "cuda"))
-    torch.testing.assert_close(found, loop(lambda step: step), atol=tolerance, rtol=tolerance)
+    found = loop(lambda step: replayed(step, "cuda"), dtype)
+    expected = loop(lambda step: step, torch.float32)  # PyTorch would round after every term
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
     assert small_batches.load(dtype, torch.device("cuda", 0))
