@@ -1,3 +1,3 @@
-# Replays the training step as a CUDA graph: --config default --config cuda_graph
+# Insists on replaying the step, and says why if it cannot: --config default --config cuda_graph
 training:
   cuda_graph: true

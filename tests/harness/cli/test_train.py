@@ -268,7 +268,7 @@ def test_a_captured_step_trains_like_an_eager_one(conv_type, use_amp):
         "accumulation_steps": 2,
         "scheduler": {"name": "step", "step_size": 6, "gamma": 1e-6},
     }
-    eager = train(*model, *settings(10, **shared), out="eager")
+    eager = train(*model, *settings(10, cuda_graph=False, **shared), out="eager")
     captured = train(*model, *settings(10, cuda_graph=True, **shared), out="captured")
     losses = captured["train_loss"]
     assert losses == pytest.approx(eager["train_loss"], rel=2e-2 if use_amp else 1e-3)

@@ -108,6 +108,7 @@ def test_accumulated_batches_of_full_fan_out_train_as_the_whole_graph_does(regre
 def test_a_sampled_run_learns_resumes_and_validates(keep_on_host, device, capsys):
     # Full batches would leave one of the 40 training nodes over, too few for a batch norm.
     keys = {"num_neighbors": [2], "batch_size": 13, "keep_on_host": keep_on_host, "use_amp": True}
+    keys["cuda_graph"] = False  # replayed batches do not resume bit for bit
     model = small_model(conv_type="sage", norm="batch", dropout=0.1)
     flags = [*small_data(feature_dropout=0.05), *model, "--device", device]
     unbroken = train(*flags, *settings(6, **keys), out="unbroken")
@@ -165,7 +166,7 @@ def test_a_profile_counts_batches():
         ({"num_neighbors": [2, 2]}, "2 fan-out(s), and the model has 1 layer(s)"),
         ({"num_neighbors": [0]}, "should be at least 1, or -1"),
         ({"num_neighbors": 10}, "training.num_neighbors"),
-        ({"num_neighbors": [2], "cuda_graph": True}, "cannot replay sampled batches"),
+        ({"num_neighbors": [2], "cuda_graph": True, "accumulation_steps": 2}, "cannot replay"),
         ({"num_neighbors": [2], "keep_on_host": "feature"}, "did you mean 'features'?"),
         ({"num_neighbors": [2], "batch_size": 1}, "a batch norm needs batches of 2"),
     ],

@@ -118,7 +118,10 @@ def _build_experiment(args: argparse.Namespace, saved: flags.Saved | None = None
     from edgefuse.harness.training.experiment import Experiment
 
     if saved:
-        dataset = dataset.prepared_like(Configs.restore(saved.config, saved.path).dataset)
+        before = Configs.restore(saved.config, saved.path)
+        dataset = dataset.prepared_like(before.dataset)
+        if training.training.cuda_graph == "auto":  # a run goes on as it began
+            training = training.with_training(cuda_graph=before.training.training.cuda_graph)
     return Experiment(Configs(dataset, model, training))
 
 

@@ -76,6 +76,12 @@ def _read_amp(value: object) -> object:
     return value == "bf16" if isinstance(value, str) else value
 
 
+def _read_switch(value: object) -> object:
+    if not isinstance(switch := with_booleans(value), bool) and switch != "auto":
+        raise ValueError(f"should be true, false or 'auto', got {value!r}")
+    return switch
+
+
 # For keys that null turns off. `patience: 0` could also mean "stop at once", so it is refused.
 _NONE_IS_OFF = BeforeValidator(_read_none)
 _ZERO_OR_NONE_IS_OFF = BeforeValidator(_read_zero_or_none)
@@ -98,7 +104,7 @@ class TrainingSettings(Section):
     accumulation_steps: Annotated[int, Field(gt=0, lt=2**31)] = 1
     label_smoothing: Probability = 0.0
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
-    cuda_graph: bool = False
+    cuda_graph: Annotated[bool | Literal["auto"], BeforeValidator(_read_switch)] = "auto"
     eval_interval: PositiveInt = 1
     log_interval: PositiveInt = 10
     checkpoint_interval: Annotated[PositiveInt | None, _ZERO_OR_NONE_IS_OFF] = None
@@ -133,12 +139,6 @@ class TrainingSettings(Section):
             raise ValueError(
                 "should be 'balanced', or positive weights by class, as in {fraud: 10}"
             ) from None
-
-    @model_validator(mode="after")
-    def _check_together(self) -> "TrainingSettings":
-        if self.num_neighbors and self.cuda_graph:
-            raise key_error("cannot replay sampled batches, whose sizes vary", "cuda_graph")
-        return self
 
 
 class OptimizerSettings(Section):

@@ -23,6 +23,7 @@ from edgefuse.harness.training.loading import place_task
 from edgefuse.harness.training.loop import Loop, Row, monitored_key
 from edgefuse.harness.training.metrics import metric_key
 from edgefuse.harness.training.profiling import Tracer, recording_memory
+from edgefuse.harness.training.replay import settle_replay
 from edgefuse.harness.training.run_folder import RunFolder
 from edgefuse.harness.training.sampled import SampledTrainer
 from edgefuse.harness.training.trainer import Trainer
@@ -54,7 +55,11 @@ class Run:
         with blame(configs.training.origin):
             self.task = with_class_weights(self.task, settings)
             trainer_type = SampledTrainer if settings.num_neighbors else Trainer
-            self.trainer = trainer_type(model, self.task, configs.training)
+            backends = [layer.backend for layer in configs.model.blocks]
+            training = settle_replay(
+                configs.training, backends, in_batches=bool(settings.num_neighbors)
+            )
+            self.trainer = trainer_type(model, self.task, training)
             self._monitor = monitored_key(self.trainer, configs.dataset.dataset)
         with record_backends() as ran:
             scores = self.trainer.evaluate("val")  # a backend that cannot run this model says so

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.profiler import record_function
 from torch_geometric.data import Data
 
@@ -21,6 +22,7 @@ from edgefuse.harness.models.classifier import NodeClassifier
 from edgefuse.harness.models.neighbourhood import neighbourhood
 from edgefuse.harness.training import metrics, ranks
 from edgefuse.harness.training.evaluation import autocast, scores_at
+from edgefuse.harness.training.replay import replayed
 from edgefuse.harness.training.step import clip_and_step
 from edgefuse.harness.training.trainer import Trainer
 from edgefuse.sampling import NeighborLoader, SampledBatch
@@ -87,6 +89,40 @@ class _BatchModel(nn.Module):
         return self.model.apply_head(x)
 
 
+class _BatchStep:
+    """One batch's passes. It never synchronises and changes nothing in Python, so it replays."""
+
+    def __init__(
+        self, forward: nn.Module, task: NodeTask, optimizer: Optimizer, settings: TrainingSettings
+    ) -> None:
+        self._forward, self._task = forward, task
+        self._optimizer, self._settings = optimizer, settings
+        self._labels = task.labels[task.nodes["train"]]
+
+    def __call__(
+        self, batch: SampledBatch, weight: Tensor, is_first: bool, is_last: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The seeds' outputs, and the sum of their losses.
+
+        An optimizer step takes the batches from one that ``is_first`` to one that ``is_last``.
+        """
+        settings = self._settings
+        if is_first:
+            self._optimizer.zero_grad()
+        with nullcontext() if is_last else getattr(self._forward, "no_sync", nullcontext)():
+            with record_function("forward"):
+                with autocast(weight.device, settings.use_amp):
+                    output = self._forward(batch).float()
+                labels = self._labels.index_select(0, batch.input_id)
+                loss = metrics.loss(self._task, output, labels, settings.label_smoothing)
+                loss = loss * labels.size(0)
+            with record_function("backward"):
+                (loss * weight).backward()
+        if is_last:
+            clip_and_step(self._forward, self._optimizer, settings)
+        return output.detach(), loss.detach()
+
+
 class SampledTrainer(Trainer):
     """An epoch visits each training node once, on one of the ranks."""
 
@@ -112,35 +148,34 @@ class SampledTrainer(Trainer):
         self.steps_per_epoch = math.ceil(len(self._loader) / settings.accumulation_steps)
         self._steps_schedule = config.scheduler.step_on_batch
         super().__init__(model, task, config)
-        self._labels = task.labels[task.nodes["train"]]
-        self._forward: nn.Module = _BatchModel(model, task.feature_dropout, self.device)
+
+    def _build_step(self) -> None:
+        forward: nn.Module = _BatchModel(self.model, self.task.feature_dropout, self.device)
         if dist.is_initialized():
             # Some of PyG's layers have unused parameters. Looking for them also keeps the buckets
             # as they are; otherwise a resumed run would sum its first gradients in another order.
-            self._forward = DistributedDataParallel(self._forward, find_unused_parameters=True)
+            forward = DistributedDataParallel(forward, find_unused_parameters=True)
+        step = _BatchStep(forward, self.task, self._optimizer, self.settings)
+        self._batch_step = replayed(step, self._optimizer, self.settings.cuda_graph, self.device)
 
-    def _build_step(self) -> None:
-        """There is no whole-graph step."""
+    def _skip_eager_steps(self) -> None:
+        """No use here: how a batch is padded also depends on those before it."""
 
     def _train_epoch(self, after_step: Callable[[], None] | None) -> tuple[Tensor, Tensor]:
         loader, settings = self._loader, self.settings
         loader.set_epoch(self.epochs_done)
         seen, outputs, losses = [], [], []
-        without_sync = getattr(self._forward, "no_sync", nullcontext)
         for index, batch in enumerate(loader):
             first = index - index % settings.accumulation_steps
             last = min(first + settings.accumulation_steps, len(loader)) - 1
-            if index == first:
-                self._optimizer.zero_grad()
             # Each node of an optimizer step counts alike, whichever batch and rank it is in.
             nodes = self._schedule.step(last).stop - self._schedule.step(first).start
-            with nullcontext() if index == last else without_sync():
-                output, loss = self._forward_and_backward(batch, ranks.count() / nodes)
+            weight = torch.full((), ranks.count() / nodes, device=self.device)
+            output, loss = self._batch_step(batch, weight, index == first, index == last)
             seen.append(batch.input_id)
             outputs.append(output)
             losses.append(loss)
             if index == last:
-                clip_and_step(self.model, self._optimizer, settings)
                 if self._scheduler and self._steps_schedule:
                     self._scheduler.step()
                 if after_step:
@@ -148,25 +183,13 @@ class SampledTrainer(Trainer):
         if self._scheduler and not self._steps_schedule:
             self._scheduler.step()
 
-        total = torch.stack(losses).sum()
-        placed = outputs[0].new_zeros((len(self._labels), outputs[0].size(1)))
+        total, count = torch.stack(losses).sum(), len(self.task.nodes["train"])
+        placed = outputs[0].new_zeros((count, outputs[0].size(1)))
         placed.index_copy_(0, torch.cat(seen), torch.cat(outputs))
         if dist.is_initialized():
             dist.all_reduce(total)
             dist.all_reduce(placed)
-        return total / len(self._labels), placed
-
-    def _forward_and_backward(self, batch: SampledBatch, weight: float) -> tuple[Tensor, Tensor]:
-        """The seeds' outputs, and the sum of their losses."""
-        with record_function("forward"):
-            with autocast(self.device, self.settings.use_amp):
-                output = self._forward(batch).float()
-            labels = self._labels.index_select(0, batch.input_id)
-            smoothing = self.settings.label_smoothing
-            loss = metrics.loss(self.task, output, labels, smoothing) * len(labels)
-        with record_function("backward"):
-            (loss * weight).backward()
-        return output.detach(), loss.detach()
+        return total / count, placed
 
     def evaluate(self, part: str) -> dict[str, float]:
         with record_function("evaluation"):

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from edgefuse.cuda_graphs import capture
 from edgefuse.distributed import PartitionedGraph, sync_batch_norm
-from edgefuse.errors import InputError
 from edgefuse.harness.config.training import TrainingConfig
 from edgefuse.harness.data.task import NodeTask
 from edgefuse.harness.training import ranks
@@ -21,10 +19,9 @@ from edgefuse.harness.training.optimizers import (
     build_scheduler,
     explaining_overflow,
 )
+from edgefuse.harness.training.replay import EAGER_STEPS, replayed
 from edgefuse.harness.training.step import Step
 from edgefuse.sampling.schedule import derive_seed
-
-_EAGER_STEPS = 3
 
 
 class Trainer:
@@ -38,8 +35,6 @@ class Trainer:
 
     def __init__(self, model: nn.Module, task: NodeTask, config: TrainingConfig) -> None:
         if isinstance(task.graph, PartitionedGraph):
-            if config.training.cuda_graph:
-                raise InputError("training.cuda_graph: cannot replay a step on a partitioned graph")
             sync_batch_norm(model)
         self.model, self.task, self.settings = model, task, config.training
         self.device = task.labels.device
@@ -48,14 +43,20 @@ class Trainer:
         self._scheduler = build_scheduler(
             self._optimizer, config.scheduler, self.settings.epochs, self.steps_per_epoch
         )
-        self._captured = self.settings.cuda_graph and self.device.type == "cuda"
         self._build_step()
 
     def _build_step(self) -> None:
-        self._step: Callable[[], tuple[Tensor, Tensor]]
-        self._step = Step(self.model, self.task, self._optimizer, self.settings)
-        if self._captured:
-            self._step = capture(self._step, optimizer=self._optimizer, warmup=_EAGER_STEPS)
+        step = Step(self.model, self.task, self._optimizer, self.settings)
+        self._step = replayed(step, self._optimizer, self.settings.cuda_graph, self.device)
+
+    def _skip_eager_steps(self) -> None:
+        """A replayed optimizer is fused and rounds otherwise than an eager one.
+
+        So a resumed run uses up the eager steps that the first made, before it loads its state.
+        """
+        self.model.train()
+        for _ in range(min(self.epochs_done, EAGER_STEPS)):
+            self._step()
 
     def train(self, epochs: int, after_step: Callable[[], None] | None = None) -> dict[str, float]:
         """Train with no wait for the device between epochs, and describe the last one."""
@@ -103,12 +104,8 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """For a trainer that has made no step yet."""
         self.epochs_done = state["epoch"]
-        if self._captured:
-            # A replayed optimizer is fused and rounds otherwise than an eager one. So use up the
-            # eager steps that the first run made; all that they change is overwritten below.
-            self.model.train()
-            for _ in range(min(self.epochs_done, _EAGER_STEPS)):
-                self._step()
+        if self.settings.cuda_graph and self.device.type == "cuda":
+            self._skip_eager_steps()
         self.model.load_state_dict(state["model_state_dict"])
         self._optimizer.load_state_dict(state["optimizer_state_dict"])
         if self._scheduler:
