@@ -25,11 +25,10 @@ def import_dgl() -> ModuleType:
         raise ImportError(f"DGL {state}; run: pip install dgl") from error
 
 
-def import_ogb_loader() -> ModuleType:
+def import_ogb_loader(level: str = "node") -> ModuleType:
     """OGB's loader for PyG, without the one beside it that would import DGL."""
-    return _import_without(
-        "ogb.nodeproppred.dataset_pyg", _VERSION_CHECK, "ogb.nodeproppred.dataset_dgl"
-    )
+    package = f"ogb.{level}proppred"
+    return _import_without(f"{package}.dataset_pyg", _VERSION_CHECK, f"{package}.dataset_dgl")
 
 
 def _import_without(name: str, *hidden: str) -> ModuleType:

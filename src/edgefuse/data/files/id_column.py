@@ -40,11 +40,15 @@ def with_any_header(table: Table, options: Options, edges: Edges) -> Table:
     return table.with_header() if is_header else table
 
 
+def named_ids(table: Table) -> list[int]:
+    return [p for p, name in enumerate(table.names or ()) if _ID_NAME.fullmatch(name)]
+
+
 def choose_id(table: Table, options: Options, edges: Edges, *, has_every_node: bool) -> int:
     """The column named like ids, or else the one whose cells are the edges' nodes."""
     if options.id_column is not None:
         return table.position(options.id_column, "id_column")
-    named = [p for p, name in enumerate(table.names or ()) if _ID_NAME.fullmatch(name)]
+    named = named_ids(table)
     if len(named) == 1:
         return named[0]
     columns = named or list(range(table.width))

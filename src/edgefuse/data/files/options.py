@@ -6,6 +6,10 @@ from dataclasses import dataclass
 Column = str | int
 
 
+def as_list(columns: Column | Sequence[Column] | None) -> list[Column]:
+    return [columns] if isinstance(columns, str | int) else list(columns or ())
+
+
 @dataclass(frozen=True)
 class Options:
     encoding: str

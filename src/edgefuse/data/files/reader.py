@@ -20,7 +20,7 @@ from edgefuse.data.files.id_column import choose_id, with_any_header
 from edgefuse.data.files.ids import IdColumn, Numbering, number_nodes
 from edgefuse.data.files.label_copies import refuse_label_copies
 from edgefuse.data.files.node_table import NodeRows, read_node_table, refuse_totals
-from edgefuse.data.files.options import Column, Options
+from edgefuse.data.files.options import Column, Options, as_list
 from edgefuse.data.files.text import format_suffix, read_text
 from edgefuse.data.topology import MOST_UNUSED_IDS, check_size, symmetrize
 from edgefuse.errors import InputError, blame, require_choice
@@ -124,10 +124,10 @@ def read_graph(
         edge_columns=edge_columns,
         weight_column=weight_column,
         id_column=id_column,
-        feature_columns=None if feature_columns is None else _as_list(feature_columns),
-        category_columns=_as_list(category_columns),
-        ignore_columns=_as_list(ignore_columns),
-        label_columns=_as_list(label_column),
+        feature_columns=None if feature_columns is None else as_list(feature_columns),
+        category_columns=as_list(category_columns),
+        ignore_columns=as_list(ignore_columns),
+        label_columns=as_list(label_column),
         split_column=split_column,
         json_lists=json_lists,
         require_labels=require_labels,
@@ -159,10 +159,6 @@ def read_graph(
     if named := {f"{f.name}: {name}": role for f, some in roles for name, role in some.items()}:
         data.column_roles = named
     return symmetrize(data) if undirected else data
-
-
-def _as_list(columns: Column | Sequence[Column] | None) -> list[Column]:
-    return [columns] if isinstance(columns, str | int) else list(columns or ())
 
 
 def _read_tables(
@@ -267,7 +263,7 @@ def _join_tables(
             _check_rows(rows, nodes, is_in_edges, numbering, options.id_column is not None)
     for table, rows, nodes in joins:
         with blame(table):
-            _join(data, rows, nodes)
+            join_rows(data, rows, nodes)
     for table, rows in tables.items():
         if "feature_names" in rows.names and "label_names" in data and not options.feature_columns:
             with blame(table):
@@ -297,7 +293,7 @@ def _check_rows(
         raise InputError(f"only {with_rows:,} of its {len(nodes):,} ids are in edges{advice}")
 
 
-def _join(data: Data, rows: NodeRows, nodes: np.ndarray) -> None:
+def join_rows(data: Data, rows: NodeRows, nodes: np.ndarray) -> None:
     """A node with no row has zeros for numbers, no category, no label, and no part in a split."""
     for key, array in rows.by_node.items():
         values = torch.from_numpy(array)

@@ -1,10 +1,14 @@
 """The flags that several commands share, and the files that they name."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
+from edgefuse.errors import InputError
 from edgefuse.harness.bench import RANDOM_DEGREE, RANDOM_NODES
 from edgefuse.harness.cli.command import Parser, check_conv_type, integer
 from edgefuse.harness.config.device import check_backend_name, check_device_name
@@ -13,9 +17,11 @@ from edgefuse.limits import MAX_HEADS
 if TYPE_CHECKING:
     from edgefuse.harness.config.dataset import DatasetConfig
     from edgefuse.harness.config.model import ModelConfig
+    from edgefuse.harness.config.overrides import Override
     from edgefuse.harness.config.training import TrainingConfig
 
 MAX_SEED = 2**32 - 1
+MODEL_HELP = "model config, or your own class as file.py:Name or package.module:Name"
 
 
 class Saved(NamedTuple):
@@ -31,36 +37,66 @@ def add_shared_flags(
     add = parser.add_argument
     add("--dataset", help=f"data set config, or a graph file (default: {dataset})")
     add("--undirected", action="store_true", help="add the reverse of each edge of the data set")
-    add("--model", help=f"model config (default: {model})")
+    add("--model", help=f"{MODEL_HELP} (default: {model})")
+    add_set_flag(parser)
     add("--conv-type", help="conv type of every layer, such as gcn, gat_v2 or gt")
     add("--backend", help="backend of every layer; gnn-info lists them (default: auto)")
     add("--device", help="auto, cpu, cuda or cuda:N (default: auto)")
+
+
+def add_set_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--set",
+        nargs="+",
+        action="extend",
+        metavar="KEY=VALUE",
+        help="override a key of any config, as in optimizer.lr=0.01 or arguments.num_layers=3",
+    )
+
+
+def read_overrides(args: argparse.Namespace) -> list["Override"]:
+    from edgefuse.harness.config.overrides import Override
+
+    return [Override.parse(text) for text in getattr(args, "set", None) or ()]
+
+
+def refuse_training_overrides(args: argparse.Namespace) -> None:
+    """For the commands that run a checkpoint."""
+    from edgefuse.harness.config.training import TrainingConfig
+
+    for override in read_overrides(args):
+        if override.schema is TrainingConfig:
+            raise InputError(
+                f"--set: {override.key} is for training, which this command does not do"
+            )
 
 
 def read_dataset(args: argparse.Namespace, saved: Saved | None = None) -> "DatasetConfig":
     """This imports PyG, which takes seconds: call it last, so that other mistakes come at once."""
     from edgefuse.harness.config.dataset import DatasetConfig
     from edgefuse.harness.config.loader import restore_config
+    from edgefuse.harness.config.overrides import overridden
     from edgefuse.harness.data.sources import dataset_config
 
     if saved and args.dataset is None:
         config = restore_config(DatasetConfig, saved.config.get("dataset"), saved.path)
     else:
         config = dataset_config("xor" if args.dataset is None else args.dataset)
+    config = overridden(config, read_overrides(args))
     return config.with_dataset(undirected=True) if args.undirected else config
 
 
 def read_model(args: argparse.Namespace, saved: Saved | None = None) -> "ModelConfig":
-    from edgefuse.harness.config.loader import load_model_config, restore_config
-    from edgefuse.harness.config.model import ModelConfig
+    from edgefuse.harness.config.loader import load_model_config, model_of_run
+    from edgefuse.harness.config.overrides import overridden
 
-    if saved and args.model is None:
-        model = restore_config(ModelConfig, saved.config.get("model"), saved.path)
+    if saved:
+        model = model_of_run(saved.config.get("model"), saved.path, args.model)
     else:
         # The blocks of gcn.yaml take every conv type.
         fallback = "default" if args.conv_type is None else "gcn"
         model = load_model_config(fallback if args.model is None else args.model)
-    return model.with_flags(
+    return overridden(model, read_overrides(args)).with_flags(
         conv_type=None if args.conv_type is None else check_conv_type(args.conv_type),
         backend=None if args.backend is None else check_backend_name(args.backend),
     )
@@ -69,6 +105,7 @@ def read_model(args: argparse.Namespace, saved: Saved | None = None) -> "ModelCo
 def read_training(args: argparse.Namespace, saved: Saved | None = None) -> "TrainingConfig":
     """``args.config`` lists the training files, and ``args.profile`` is merged over them."""
     from edgefuse.harness.config.loader import load_training_config, restore_config
+    from edgefuse.harness.config.overrides import overridden
     from edgefuse.harness.config.training import TrainingConfig
 
     profile = [] if args.profile is None else [args.profile]
@@ -80,6 +117,13 @@ def read_training(args: argparse.Namespace, saved: Saved | None = None) -> "Trai
         config = load_training_config([*(args.config or ["default"]), *profile])
     if profile:
         config = config.with_training(profile=True)
+    if config.training.device == "cuda" and not (args.device or torch.cuda.is_available()):
+        # turbo-gnn's configs all say so. A flag, or a GPU's index, is still taken at its word.
+        print(
+            "warning: training.device is cuda, and there is no GPU; using the CPU", file=sys.stderr
+        )
+        config = config.with_training(device="auto")
+    config = overridden(config, read_overrides(args))
     if args.device is not None:
         config = config.with_training(device=check_device_name(args.device))
     return config

@@ -1,4 +1,4 @@
-"""Write a trained model's prediction for each node. The data needs no labels."""
+"""Write a trained model's predictions for nodes, graphs or links. The data needs no labels."""
 
 import argparse
 import csv
@@ -28,6 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add("--dataset", help="data set config, or a graph file (default: as in training)")
     add("--undirected", action="store_true", help="add each edge's reverse (default: as trained)")
+    add("--model", help="your own model, as in training; it is imported only if it is named here")
+    flags.add_set_flag(parser)
+    links = parser.add_mutually_exclusive_group().add_argument
+    links("--pairs", type=user_path, help="for links: an edge list of the pairs to score")
+    links(
+        "--top-k", type=integer(1), help="for links: the best so many for each node (default: 10)"
+    )
     add(
         "--out",
         type=user_path,
@@ -42,36 +49,41 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=integer(1),
         help="go layer by layer, with this many nodes at a time (default: if the graph is large)",
     )
+    parser.set_defaults(conv_type=None)
     return parser.run(_predict, argv)
 
 
 def _predict(args: argparse.Namespace) -> int:
-    backend = check_backend_name(args.backend)
+    check_backend_name(args.backend)
+    flags.refuse_training_overrides(args)
     named = {"--out": args.out, "--embeddings": args.embeddings}
     outputs = {flag: path for flag, path in named.items() if path}
     for flag, path in outputs.items():
         check_writable(path, flag, _SUFFIXES)
 
     from edgefuse.harness.training.checkpoint import Checkpoint
-    from edgefuse.harness.training.prediction import EMBEDDING, predict
+    from edgefuse.harness.training.prediction import run_checkpoint
 
     checkpoint = Checkpoint(args.checkpoint)
-    config = flags.read_dataset(args, flags.Saved(checkpoint.path, checkpoint.config))
-    refuse_overwriting(outputs, config, checkpoint.dataset, checkpoint.path)
-    table = predict(
-        checkpoint.path,
+    saved = flags.Saved(checkpoint.path, checkpoint.config)
+    model, config = flags.read_model(args, saved), flags.read_dataset(args, saved)
+    refuse_overwriting(outputs, config, model, checkpoint.dataset, checkpoint.path, args.pairs)
+    answers, embeddings = run_checkpoint(
+        checkpoint,
         config,
+        model,
+        pairs=args.pairs,
+        top_k=args.top_k,
         embeddings=bool(args.embeddings),
         device=args.device,
-        backend=backend,
         batch_size=args.batch_size,
     )
-    hidden = [name for name in table if name.startswith(EMBEDDING)]
     keep_earlier(*outputs.values())
-    _write(args.out, table.drop(columns=hidden))
-    if args.embeddings:
-        _write(args.embeddings, table[["id", *hidden]])
-    print(f"wrote {len(table):,} nodes to {' and '.join(map(str, outputs.values()))}")
+    _write(args.out, answers)
+    if embeddings is not None:
+        _write(args.embeddings, embeddings)
+    unit = checkpoint.dataset.dataset.level if checkpoint.dataset else "node"
+    print(f"wrote {len(answers):,} {unit}s to {' and '.join(map(str, outputs.values()))}")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Train a model on a graph's nodes. A config is a YAML file, or the name of a shipped one."""
+"""Train a model on nodes, links or graphs. A config is a YAML file, or a shipped one's name."""
 
 import argparse
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ from edgefuse.writing import check_writable
 if TYPE_CHECKING:
     from edgefuse.harness.config.model import ModelConfig
 
-_IF_SAMPLED = "for a model that was trained on samples (default: as in training)"
+_IF_SAMPLED = "for a model that was trained in batches (default: as in training)"
 _LOADER_FLAGS = ("batch_size", "num_workers", "pin_memory")
 
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags.add_shared_flags(parser, dataset="as in training", model="as in training")
     add("--split", type=integer(0, flags.MAX_SEED), help="split number (default: as in training)")
     add("--json-out", type=user_path, help="also write the metrics here; an earlier file is kept")
-    add("--batch-size", type=integer(1), help=f"nodes in a batch, {_IF_SAMPLED}")
+    add("--batch-size", type=integer(1), help=f"nodes or graphs in a batch, {_IF_SAMPLED}")
     add("--num-workers", type=integer(0), help=f"threads that make batches, {_IF_SAMPLED}")
     add("--pin-memory", action="store_true", default=None, help=f"pin rows, {_IF_SAMPLED}")
     return parser.run(_validate, argv)
@@ -40,12 +40,13 @@ def _validate(args: argparse.Namespace) -> int:
     from edgefuse.harness.training.display import describe_scores, say
     from edgefuse.harness.training.validation import SCORED_PARTS, validate
 
+    flags.refuse_training_overrides(args)
     checkpoint = Checkpoint(args.checkpoint)
     path, trained = checkpoint.path, checkpoint.dataset
     saved = flags.Saved(path, checkpoint.config)
     model = _model(args, saved)
     name = check_device_name(args.device or "auto")
-    device = ranks.own_device(select_device(name, (layer.backend for layer in model.blocks)), name)
+    device = ranks.own_device(select_device(name, model.backends), name)
     dataset = checkpoint.like_training(flags.read_dataset(args, saved))
     if args.split is not None:
         dataset = dataset.with_dataset(split=args.split)
@@ -63,8 +64,8 @@ def _validate(args: argparse.Namespace) -> int:
         f"backend {'+'.join(result['backends'])} on {device}"
     )
     for part, title in SCORED_PARTS.items():
-        if count := result.get(f"{part}_nodes"):
-            say(f"{title} {describe_scores(result, part)} ({count:,} nodes)")
+        if count := result.get(f"{part}_{(unit := dataset.dataset.level)}s"):
+            say(f"{title} {describe_scores(result, part)} ({count:,} {unit}s)")
     if args.json_out and ranks.is_main():
         content = {"format_version": FORMAT_VERSION, "checkpoint": str(path), **result}
         save_json(args.json_out, content)
@@ -77,16 +78,14 @@ def _model(args: argparse.Namespace, saved: flags.Saved) -> "ModelConfig":
     from edgefuse.harness.training.display import warn
 
     model = flags.read_model(args, saved)
-    if args.model is None and args.backend is None:  # the one that trained it may not run here
+    if args.backend is None and (
+        args.model is None or model.is_own
+    ):  # the one that trained it may not run here
         model = model.with_flags(conv_type=None, backend="auto")
     if saved.config.get("model"):
         # Many conv types have no weights, so the wrong one would load without a word.
         trained = restore_config(ModelConfig, saved.config["model"], saved.path)
-        before, now = _conv_types(trained), _conv_types(model)
+        before, now = trained.name, model.name
         if before != now:
             warn(f"the checkpoint was trained with {before}, and is validated with {now}")
     return model
-
-
-def _conv_types(model: "ModelConfig") -> str:
-    return "+".join(dict.fromkeys(str(layer.conv_type) for layer in model.blocks))

@@ -29,7 +29,31 @@ from edgefuse.harness.config.text import printable
 
 OFF = -1
 
-Metric = Literal["accuracy", "macro_f1", "roc_auc", "average_precision", "r2"]
+FILE_KEYS = ("path", "features", "labels", "partitions")
+
+Metric = Literal[
+    "accuracy",
+    "macro_f1",
+    "roc_auc",
+    "average_precision",
+    "r2",
+    "mae",
+    "rmse",
+    "mrr",
+    "hits_at_20",
+    "hits_at_50",
+    "hits_at_100",
+]
+REGRESSION_METRICS = ("r2", "mae", "rmse")
+RANK_METRICS = ("mrr", "hits_at_20", "hits_at_50", "hits_at_100")
+LINK_METRICS = ("roc_auc", "average_precision", *RANK_METRICS)
+
+Level = Literal["node", "link", "graph"]
+_LEVELS: dict[str, Level] = {
+    "link_prediction": "link",
+    "graph_classification": "graph",
+    "graph_regression": "graph",
+}
 
 
 def _read_column(value: object) -> object:
@@ -82,11 +106,12 @@ class DatasetSettings(FileOptions):
         default_factory=dict
     )
     path: str | None = None
+    graph_column: str | None = None
     # None also keeps the edges as they are, but points out a file that lists them one way.
     undirected: bool | None = None
     self_loops: bool = True
 
-    task: Annotated[str, one_of(TASKS)] = "auto"
+    task: Annotated[str, one_of([*TASKS, *_LEVELS])] = "auto"
     metric: Annotated[Metric, one_of(get_args(Metric))] | None = None
     allow_random_split: bool = False
     # Which of a data set's splits to use, or the seed of a random one.
@@ -95,6 +120,8 @@ class DatasetSettings(FileOptions):
     # None scales the columns of tables, and leaves arrays as they are.
     standardize_features: bool | None = None
     standardize_targets: bool = True
+    # False hands the features of a collection of graphs to the model as they are, codes too.
+    encode_features: bool = True
     # Not a model key: a bag of words gains from a rate that would ruin two coordinates.
     feature_dropout: Probability = 0.0
     edge_weights: bool = True
@@ -114,6 +141,9 @@ class DatasetSettings(FileOptions):
 
     @model_validator(mode="after")
     def _check_together(self) -> "DatasetSettings":
+        if self.level != "graph" and (self.graph_column or not self.encode_features):
+            key = "graph_column" if self.graph_column else "encode_features"
+            raise key_error("is for the tasks graph_classification and graph_regression", key)
         if self.path is None:
             if self.source == "file":
                 raise key_error("'file' needs the key 'path'", "source")
@@ -129,10 +159,17 @@ class DatasetSettings(FileOptions):
 
     @property
     def stated_task(self) -> str:
-        """``task``, or the one that ``metric`` implies; ``auto`` leaves it to the labels."""
+        """What the labels are, by ``task`` or ``metric``; ``auto`` leaves it to them."""
+        if self.level == "link":
+            return "auto"
         if self.task != "auto" or self.metric is None:
-            return self.task
-        return "regression" if self.metric == "r2" else "classification"
+            return self.task.removeprefix("graph_")
+        return "regression" if self.metric in REGRESSION_METRICS else "classification"
+
+    @property
+    def level(self) -> Level:
+        """What gets a prediction."""
+        return _LEVELS.get(self.task, "node")
 
 
 def _read_off(value: object) -> object:

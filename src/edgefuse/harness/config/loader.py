@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from edgefuse.errors import InputError, suggest
+from edgefuse.errors import InputError, blame, suggest
 from edgefuse.harness.config.dataset import DatasetConfig
-from edgefuse.harness.config.model import ModelConfig
+from edgefuse.harness.config.model import ModelConfig, names_code, with_full_path
 from edgefuse.harness.config.section import UNKNOWN_KEY, Document, key_paths
 from edgefuse.harness.config.training import TrainingConfig
 from edgefuse.harness.config.yaml_text import read_yaml
@@ -25,7 +25,39 @@ def load_dataset_config(name_or_path: str) -> DatasetConfig:
 
 
 def load_model_config(name_or_path: str) -> ModelConfig:
-    return load_config(ModelConfig, [find_config(name_or_path, "models")])
+    """Of a file, or of the user's own class with no arguments. Nothing is imported yet."""
+    with blame("--model"):
+        is_code = names_code(name_or_path)
+    if is_code:
+        return restore_config(
+            ModelConfig, {"architecture": with_full_path(name_or_path)}, "--model"
+        )
+    config = load_config(ModelConfig, [path := find_config(name_or_path, "models")])
+    if not config.is_own:
+        return config
+    return config.model_copy(
+        update={"architecture": with_full_path(config.architecture, path.parent)}
+    )
+
+
+def model_of_run(saved: object, origin: Path, named: str | None) -> ModelConfig:
+    """What a run has stored, or what the user has ``named`` in its place.
+
+    Whoever wrote the run chose its ``architecture``, so code is imported only if it is named again.
+    A bare ``file.py:Name`` keeps the run's arguments.
+    """
+    given = None if named is None else load_model_config(named)
+    if given and not (names_code(str(named)) and saved):
+        return given
+    stored = restore_config(ModelConfig, saved, origin)
+    if given is None and stored.is_own:
+        raise InputError(
+            f"{origin}: needs the model's own code, which is imported only if you name it; "
+            f"if you trust it, pass --model {stored.architecture}"
+        )
+    if given and stored.is_own:
+        return stored.model_copy(update={"architecture": given.architecture})
+    return given or stored
 
 
 def load_training_config(names_or_paths: Sequence[str]) -> TrainingConfig:
@@ -38,11 +70,11 @@ def load_config(schema: type[_Schema], paths: Sequence[Path]) -> _Schema:
     return _validate(schema, [(path, read_yaml(path)) for path in paths])
 
 
-def restore_config(schema: type[_Schema], saved: object, origin: Path) -> _Schema:
+def restore_config(schema: type[_Schema], saved: object, origin: Path | str) -> _Schema:
     """The configuration that a run or a checkpoint has stored."""
     if not isinstance(saved, dict):
         raise InputError(f"{origin}: holds no configuration; name the YAML files in flags")
-    return _validate(schema, [(origin, saved)])
+    return _validate(schema, [(Path(origin), saved)])
 
 
 def find_config(name_or_path: str, *folders: str) -> Path:
@@ -103,7 +135,7 @@ def _validate(schema: type[_Schema], documents: Sequence[tuple[Path, dict[Any, A
             problem = problem.replace(UNKNOWN_KEY, UNKNOWN_KEY + _other_places(schema, key[-1]), 1)
         raise InputError(f"{path}: {_spell(key)}: {problem}") from error
     config._paths = tuple(path for path, _ in documents)
-    config._origin = " + ".join(map(str, config.paths))
+    config._origin = " + ".join(map(str, config._paths))
     return config
 
 

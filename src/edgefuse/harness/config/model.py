@@ -1,5 +1,8 @@
 """The schema of a model's YAML file."""
 
+import os
+import re
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import (
@@ -13,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from edgefuse.errors import InputError
 from edgefuse.harness.config.device import check_backend_name
 from edgefuse.harness.config.section import Document, Probability, Section, key_error, one_of
 from edgefuse.limits import MAX_HEADS, MAX_LAYERS, MAX_WIDTH
@@ -44,6 +48,11 @@ MAX_REPEAT = 1000
 NORMS = ("none", "batch", "layer", "rms")
 ACTIVATIONS = ("relu", "gelu", "prelu", "elu", "tanh", "sigmoid", "silu", "none")
 
+POOLINGS = ("mean", "sum", "max")
+BLOCKS = "node_classifier"
+"""The architecture that is made of a config's `layers`. Any other names the user's own code."""
+
+_REFERENCE = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+")
 _Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 _OR_AUTO = BeforeValidator(lambda value: None if value == "auto" else value)
 
@@ -113,8 +122,42 @@ class EncoderSettings(Section):
     layers: Annotated[list[LayerSettings], Field(min_length=1)]
 
 
+def names_code(text: str) -> bool:
+    """Whether it is ``file.py:Name`` or ``package.module:Name``, and not meant as a config."""
+    if text.endswith((".py", ".py:")):
+        raise InputError(f"name the class too, as in {text.removesuffix(':')}:Net")
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def with_full_path(architecture: str, beside: Path = Path()) -> str:
+    """A file is looked for in the folder ``beside``, then in the working folder."""
+    place, _, name = architecture.rpartition(":")
+    if not place.endswith(".py"):
+        return architecture
+    file = Path(place).expanduser()
+    return f"{os.path.abspath(beside / file if (beside / file).exists() else file)}:{name}"
+
+
+def _read_architecture(value: object) -> object:
+    if str(value).lower() == BLOCKS:
+        return BLOCKS
+    if not isinstance(value, str) or not names_code(value):
+        raise ValueError(
+            f"unknown value {value!r}; choose from {BLOCKS}, file.py:Name, package.module:Name"
+        )
+    return value
+
+
 class ModelConfig(Document):
-    architecture: Annotated[str, one_of(["node_classifier"])] = "node_classifier"
+    architecture: Annotated[str, BeforeValidator(_read_architecture)] = BLOCKS
+    # Of the user's own model. Blocks have their own.
+    arguments: Annotated[dict[str, Any], BeforeValidator(lambda given: given or {})] = Field(
+        default_factory=dict
+    )
+    backend: Annotated[str, AfterValidator(check_backend_name)] | None = None
+    # From a graph's nodes to the graph; and the number of outputs where links are predicted.
+    pooling: Annotated[str, one_of(POOLINGS)] = "mean"
+    embedding_dim: _Width = 64
     num_classes: Annotated[_Width | None, _OR_AUTO] = None
     dropout: Probability = 0.0
     # Where `dataset.undirected` is unset, a file that lists each edge one way only is undirected.
@@ -125,6 +168,14 @@ class ModelConfig(Document):
 
     @model_validator(mode="after")
     def _require_one_layer_list(self) -> "ModelConfig":
+        foreign = ("layers", "encoder", "dropout", "num_classes")
+        for key in foreign if self.is_own else ("arguments", "backend"):
+            if getattr(self, key) and self.is_own:
+                raise key_error("is not for your own model, which takes 'arguments'", key)
+            if getattr(self, key):
+                raise key_error("is for your own model, which 'architecture' names", key)
+        if self.is_own:
+            return self
         if (self.encoder is None) == (self.layers is None):
             raise key_error("give exactly one of 'layers' and 'encoder.layers'", "layers")
         if any(layer.out_channels is None for layer in self.blocks[:-1]):
@@ -137,8 +188,31 @@ class ModelConfig(Document):
     def blocks(self) -> list[LayerSettings]:
         return self.encoder.layers if self.encoder else self.layers or []
 
+    @property
+    def is_own(self) -> bool:
+        return self.architecture != BLOCKS
+
+    @property
+    def name(self) -> str:
+        """The user's class, or the conv types."""
+        convs = dict.fromkeys(str(layer.conv_type) for layer in self.blocks)
+        return "+".join(convs) or self.architecture.rpartition(":")[2]
+
+    @property
+    def backends(self) -> list[str | None]:
+        return [layer.backend for layer in self.blocks] or [self.backend]
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        place = self.architecture.rpartition(":")[0]
+        return (*self._paths, Path(place)) if place.endswith(".py") else self._paths
+
     def with_flags(self, *, conv_type: str | None, backend: str | None) -> "ModelConfig":
         """Apply ``--conv_type`` and ``--backend``, where given, to every layer."""
+        if self.is_own:
+            if conv_type is not None:
+                raise InputError(f"--conv-type is for a model of blocks, not for {self.name}")
+            return self.model_copy(update={"backend": backend or self.backend})
         flags: dict[str, Any] = {"conv_type": conv_type, "backend": backend}
         given = {key: value for key, value in flags.items() if value is not None}
         layers = [layer.model_copy(update=given) for layer in self.blocks]

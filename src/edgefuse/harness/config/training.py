@@ -1,7 +1,7 @@
 """The schema of the YAML files given to ``--config``."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from edgefuse.harness.config.dataset import Metric
 from edgefuse.harness.config.device import check_device_name
 from edgefuse.harness.config.section import (
     Document,
@@ -39,15 +40,7 @@ SCHEDULERS = (
     "warm_restarts",
     "onecycle",
 )
-MONITORS = (
-    "auto",
-    "val_loss",
-    "val_acc",
-    "val_macro_f1",
-    "val_roc_auc",
-    "val_average_precision",
-    "val_r2",
-)
+MONITORS = ("auto", "val_loss", "val_acc", *(f"val_{name}" for name in get_args(Metric)[1:]))
 
 
 def _refuse_repeats(numbers: list[int]) -> list[int]:

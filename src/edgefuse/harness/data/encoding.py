@@ -25,13 +25,15 @@ class Encoding(BaseModel):
     edge_scale: float | None
     # `read_graph`'s `column_roles`, such as {"nodes.csv: user": "id"}.
     roles: dict[str, str]
+    # Of the `edge_attr` of a collection of graphs.
+    edge_features: FeatureEncoding | None = None
 
     @classmethod
     def fit(cls, data: Data, train: Tensor, settings: DatasetSettings) -> "Encoding":
         return cls(
             features=FeatureEncoding.fit(data, train, settings),
             targets=TargetEncoding.fit(data, train, settings),
-            edge_scale=_edge_scale(data, train, settings),
+            edge_scale=edge_scale(data, train, settings),
             roles=data.get("column_roles", {}),
         )
 
@@ -64,7 +66,7 @@ def _describe_role(role: str, columns: list[str]) -> str:
     return f"{', '.join(columns[:_MOST_NAMES_SHOWN])}{f' and {more:,} more' * (more > 0)} -> {role}"
 
 
-def _edge_scale(data: Data, train: Tensor, settings: DatasetSettings) -> float | None:
+def edge_scale(data: Data, train: Tensor, settings: DatasetSettings) -> float | None:
     """The mean size of the weights that lead to training nodes. Equal weights say nothing."""
     weights = data.get("edge_weight")
     if weights is None or not settings.edge_weights or settings.preparation == 1:
@@ -78,8 +80,12 @@ def _edge_scale(data: Data, train: Tensor, settings: DatasetSettings) -> float |
 @dataclass(frozen=True)
 class DataRecord:
     encoding: Encoding
-    # The sorted `node_keys` of "train", "val" and "test".
+    # The sorted `node_keys` of "train", "val" and "test". Of links, [2, P] for those held out.
     split: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, encoding: Encoding, keys: Tensor, parts: dict[str, Tensor]) -> "DataRecord":
+        return cls(encoding, {part: keys[ids].sort().values for part, ids in parts.items()})
 
     def dump(self) -> dict[str, Any]:
         return {"encoding": self.encoding.model_dump(), "split": self.split}

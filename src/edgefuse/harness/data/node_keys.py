@@ -3,6 +3,7 @@
 import hashlib
 import re
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -13,6 +14,11 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 def node_ids(data: Data) -> Tensor | list[str]:
     """As the user's files spell them."""
     return data.node_ids if "node_ids" in data else torch.arange(data.num_nodes)
+
+
+def id_array(data: Data) -> np.ndarray:
+    ids = node_ids(data)
+    return ids.numpy() if isinstance(ids, Tensor) else np.array(ids, object)
 
 
 def node_keys(data: Data) -> Tensor:

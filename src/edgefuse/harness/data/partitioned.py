@@ -170,6 +170,8 @@ def _prepare(
     trained: Trained | None = None,
 ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], Facts]:
     """The edges, tensors with a row for each node, and those with a value for each edge."""
+    if config.dataset.level != "node":
+        raise InputError(f"dataset.task: a graph is not partitioned for {config.dataset.task}")
     tasks = prepare_tasks(data, config, torch.device("cpu"), splits, trained)
     first, graph = tasks[0], tasks[0].graph
     masks = torch.zeros(data.num_nodes, len(tasks), len(PARTS), dtype=torch.bool)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +10,24 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from edgefuse.data.files.collection import read_collection
+from edgefuse.data.files.options import Options, as_list
 from edgefuse.data.files.reader import read_graph
 from edgefuse.data.files.text import format_suffix
 from edgefuse.data.topology import MOST_UNUSED_IDS, symmetrize
 from edgefuse.distributed.stored import INDEX
 from edgefuse.errors import InputError, suggest
-from edgefuse.harness.config.dataset import DatasetConfig, DatasetSettings, FileOptions
+from edgefuse.harness.config.dataset import FILE_KEYS, DatasetConfig, DatasetSettings, FileOptions
 from edgefuse.harness.config.loader import load_dataset_config
 from edgefuse.harness.data.encoding import Encoding
 from edgefuse.harness.data.libraries.dgl import load_dgl
 from edgefuse.harness.data.libraries.ogb import OGB_NAMES, load_ogb
-from edgefuse.harness.data.libraries.pyg import SHORT_NAMES, is_pyg_name, load_pyg
+from edgefuse.harness.data.libraries.pyg import (
+    SHORT_NAMES,
+    is_pyg_name,
+    load_pyg,
+    load_pyg_collection,
+)
 from edgefuse.harness.data.partitioned import stored_config
 from edgefuse.harness.data.synthetic import PLANE_LABELS, plane_dataset
 
@@ -56,7 +64,7 @@ def dataset_config(reference: str) -> DatasetConfig:
 def _with_full_paths(config: DatasetConfig) -> DatasetConfig:
     """A file is looked for beside the YAML, then in the working folder."""
     paths = {}
-    for key in ("path", "features", "labels", "partitions"):
+    for key in FILE_KEYS:
         if (given := getattr(config.dataset, key)) is not None:
             file = Path(given).expanduser()
             beside = Path(config.origin).parent / file
@@ -68,9 +76,9 @@ def _with_full_paths(config: DatasetConfig) -> DatasetConfig:
 
 
 def load_data(settings: DatasetSettings, *, require_labels: bool = True) -> Data:
-    if settings.path:
-        return _load_file(settings.path, settings, require_labels)
-    data = _load_by_name(settings)
+    if settings.path and settings.level != "graph":
+        return _load_file(settings.path, settings, require_labels and settings.level == "node")
+    data = _load_tables(settings, require_labels) if settings.path else _load_by_name(settings)
     return symmetrize(data) if settings.undirected else data
 
 
@@ -95,6 +103,7 @@ def load_like(settings: DatasetSettings, encoding: Encoding, *, require_labels: 
     """Read data for a trained model: a column keeps the role that its name had in training."""
     hints = {k: v for k, v in _column_options(encoding).items() if getattr(settings, k) is None}
     task = "regression" if encoding.targets.kind == "regression" else "classification"
+    task = task if settings.level == "node" else settings.task
     if not require_labels and "feature_columns" in hints:
         # Name a column that there is not, so that whatever stands for the labels is left unread.
         settings = settings.model_copy(update={"label_column": "\0"})
@@ -121,6 +130,7 @@ def _column_options(encoding: Encoding) -> dict[str, object]:
     options = {
         "edge_columns": named("source", "target"),
         "weight_column": weights and weights[0],
+        "graph_column": next(iter(named("graph")), None),
         "id_column": len(ids) == 1 and ids[0],
         "label_column": labels[0] if len(labels) == 1 else labels,
         "feature_columns": named("feature", "category") and encoding.features.columns,
@@ -132,14 +142,19 @@ def _column_options(encoding: Encoding) -> dict[str, object]:
 def _load_by_name(settings: DatasetSettings) -> Data:
     name, source = settings.name, settings.source
     arguments = name, Path(settings.root).expanduser(), settings.loader_kwargs
+    if source == "ogbn" or (source == "auto" and name.lower().startswith("ogb")):
+        return load_ogb(*arguments, settings.level)
+    is_plane = source != "pyg" and name.lower() in PLANE_LABELS
+    if settings.level == "graph" and (source == "dgl" or is_plane):
+        raise InputError(
+            f"dataset.task: {settings.task} needs many graphs, from PyG, OGB or tables"
+        )
     if source == "dgl":
         return load_dgl(*arguments)
-    if source == "ogbn" or (source == "auto" and name.lower().startswith("ogbn")):
-        return load_ogb(*arguments)
-    if source != "pyg" and name.lower() in PLANE_LABELS:
+    if is_plane:
         return plane_dataset(name.lower())
     if source != "builtin" and is_pyg_name(name):
-        return load_pyg(*arguments)
+        return (load_pyg_collection if settings.level == "graph" else load_pyg)(*arguments)
 
     if format_suffix(Path(name)) in _GRAPH_SUFFIXES:
         raise InputError(f"dataset.name: {name!r} looks like a file; give it as dataset.path")
@@ -172,14 +187,40 @@ def _load_file(path: str, settings: DatasetSettings, require_labels: bool) -> Da
             f"{path}: has {data.num_edges:,} edges, but its ids make {data.num_nodes:,} nodes; "
             "set dataset.relabel: true, or dataset.num_nodes to keep them all"
         )
-    if settings.undirected is None and "y" in data:
+    if settings.undirected is None and ("y" in data or settings.level == "link"):
         _note_one_way_edges(settings, data, _one_way_edges(data))
-    if settings.stated_task == "auto" and "y" in data and _look_like_classes(data.y):
+    is_open = settings.task == settings.stated_task == "auto"
+    if is_open and "y" in data and _look_like_classes(data.y):
         _logger.warning(
             "%s: the labels are stored as floats, so they are fitted by regression. If they are "
             "classes, set dataset.task: classification",
             settings.name,
         )
+    return data
+
+
+def _load_tables(settings: DatasetSettings, require_labels: bool) -> Data:
+    """Of a collection of graphs."""
+    for key in ("num_nodes", "layout", "json_lists"):
+        if getattr(settings, key) is not None:
+            raise InputError(f"dataset.{key} does not apply to tables of many graphs")
+    own = {
+        "category_columns": as_list(settings.category_columns),
+        "ignore_columns": as_list(settings.ignore_columns),
+        "label_columns": as_list(settings.label_column),
+        "require_labels": require_labels,
+        "task": settings.stated_task,
+    }
+    shared = {field.name: getattr(settings, field.name, None) for field in fields(Options)}
+    features, labels = (
+        Path(file) if file else None for file in (settings.features, settings.labels)
+    )
+    options = Options(**shared | own)  # type: ignore[arg-type]
+    data = read_collection(
+        Path(str(settings.path)), features, labels, settings.graph_column, options
+    )
+    if settings.undirected is None:
+        _note_one_way_edges(settings, data, _one_way_edges(data))
     return data
 
 

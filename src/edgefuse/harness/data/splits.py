@@ -19,6 +19,9 @@ def num_splits(data: Data) -> int:
 
 
 def num_own_splits(data: Data) -> int:
+    if "test_links" in data:
+        return 1
+    data = data.get("graphs", data)
     return max((mask.size(1) for mask in _masks(data).values()), default=0)
 
 
@@ -27,11 +30,11 @@ def is_random(data: Data, settings: DatasetSettings) -> bool:
 
 
 def split_nodes(data: Data, is_labelled: Tensor, settings: DatasetSettings) -> dict[str, Tensor]:
-    """The labelled nodes of each part: from the data's masks, or 60/20/20 at random."""
+    """The labelled nodes of each part: from the data's masks, or at random."""
     if not is_random(data, settings):
         nodes = _completed(_given_split(data, is_labelled, settings), is_labelled, settings)
-    elif settings.allow_random_split:
-        nodes = _random_split(is_labelled, settings.split)
+    elif settings.allow_random_split or settings.level == "graph":
+        nodes = _random_split(data, is_labelled, settings)
     else:
         raise InputError("has no masks and no split column; set dataset.allow_random_split: true")
     for part, ids in nodes.items():
@@ -61,7 +64,7 @@ def held_out_nodes(
             nodes["val"] = nodes["val"][~torch.isin(nodes["val"], given["test"])]
         nodes |= given
     elif redraw:
-        nodes = _random_split(is_labelled, settings.split)
+        nodes = _random_split(data, is_labelled, settings)
     else:
         had_part = trained["train"] | trained["val"] | trained["test"]
         new = (is_labelled & ~had_part).nonzero().flatten()
@@ -129,7 +132,13 @@ def _shuffled(ids: Tensor, seed: int) -> Tensor:
     return ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(seed))]
 
 
-def _random_split(is_labelled: Tensor, seed: int) -> dict[str, Tensor]:
-    ids = _shuffled(is_labelled.nonzero().flatten(), seed)
-    parts = ids.tensor_split([len(ids) * 6 // 10, len(ids) * 8 // 10])
-    return dict(zip(PARTS, parts, strict=True))
+def _random_split(data: Data, is_labelled: Tensor, settings: DatasetSettings) -> dict[str, Tensor]:
+    """Nodes are split 60/20/20. Graphs are split 80/10/10, with each class in those shares."""
+    ids = _shuffled(is_labelled.nonzero().flatten(), settings.split)
+    if settings.level == "node":
+        parts = ids.tensor_split([len(ids) * 6 // 10, len(ids) * 8 // 10])
+        return dict(zip(PARTS, parts, strict=True))
+    if settings.stated_task == "classification" and data.y[0].numel() == 1:
+        ids = ids[data.y.flatten()[ids].argsort(stable=True)]
+    tenth = torch.arange(len(ids)) % 10  # dealt out like cards
+    return {"train": ids[tenth % 5 != 4], "val": ids[tenth == 4], "test": ids[tenth == 9]}

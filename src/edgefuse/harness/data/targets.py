@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 from edgefuse.errors import InputError
 from edgefuse.harness.config.dataset import DatasetSettings
 
-Kind = Literal["classification", "multilabel", "regression"]
+Kind = Literal["classification", "multilabel", "regression", "link"]
 
 # With a class this common, accuracy says little.
 IMBALANCED_SHARE = 2 / 3
@@ -102,6 +102,8 @@ class TargetEncoding(BaseModel):
         return torch.tensor(unlabelled + [output[name] for name in names])[places]
 
     def describe(self) -> str:
+        if self.kind == "link":
+            return "unused"
         if self.kind == "classification":
             found = f", positive: {self.classes[self.positive]}" if self.num_outputs == 2 else ""
             return f"label of {self.num_outputs} classes{found}"

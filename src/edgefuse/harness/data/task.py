@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +15,14 @@ from edgefuse.data.topology import edges_of, weights_of
 from edgefuse.errors import InputError, blame
 from edgefuse.graph import Graph
 from edgefuse.graph.checks import MAX_SIZE
-from edgefuse.harness.config.dataset import OFF, DatasetConfig, DatasetSettings, Metric
+from edgefuse.harness.config.dataset import (
+    OFF,
+    RANK_METRICS,
+    REGRESSION_METRICS,
+    DatasetConfig,
+    DatasetSettings,
+    Metric,
+)
 from edgefuse.harness.data.encoding import DataRecord, Encoding
 from edgefuse.harness.data.node_keys import node_keys
 from edgefuse.harness.data.splits import held_out_nodes, split_nodes
@@ -29,7 +37,9 @@ _DEFAULT_METRICS: dict[Kind, Metric] = {
 
 
 @dataclass(frozen=True)
-class NodeTask:
+class Task:
+    """What all tasks have. Where graphs are labelled, `labels` and `nodes` are of those."""
+
     graph: Graph
     features: Tensor
     feature_dropout: float
@@ -49,6 +59,21 @@ class NodeTask:
     record: DataRecord | None = None
     # The `node_keys`, on the CPU.
     keys: Tensor | None = None
+
+    @cached_property
+    def edge_tensors(self) -> dict[str, Tensor]:
+        """The graph as PyG's models take it."""
+        tensors = {"edge_index": self.graph._edge_list()[0].long()}
+        if self.edge_weights:
+            tensors["edge_weight"] = self.edge_weights.edge_weight.to(self.graph.device)
+        return tensors
+
+
+class NodeTask(Task):
+    pass
+
+
+_Task = TypeVar("_Task", bound=Task)
 
 
 class Trained(NamedTuple):
@@ -115,7 +140,7 @@ def prepare_tasks(
         settings = config.with_dataset(split=split).dataset
         with blame(f"data set {settings.name!r}"):
             record, nodes = (
-                _match(data, keys, settings, trained) if trained else fit(data, settings)
+                match_split(data, keys, settings, trained) if trained else fit(data, settings)
             )
             encoding, first = record.encoding, tasks[0].record if tasks else None
             if first and first.encoding.features == encoding.features:
@@ -123,13 +148,13 @@ def prepare_tasks(
             else:
                 features = encoding.features.apply(data)[order].to(device)
             labels = encoding.targets.apply(data)
-            weights = _edge_weights(topology, encoding, settings, device)
+            weights = edge_weights_of(topology, encoding, settings, device)
         task = NodeTask(
             graph=graph,
             features=features,
             feature_dropout=settings.feature_dropout,
             kind=encoding.targets.kind,
-            metric=_metric(encoding.targets, labels, {} if trained else nodes, settings),
+            metric=checked_metric(encoding.targets, labels, {} if trained else nodes, settings),
             labels=labels[order].to(device),
             num_outputs=encoding.targets.num_outputs,
             nodes={part: position[ids].to(device) for part, ids in nodes.items()},
@@ -154,23 +179,23 @@ def prepare_unlabelled(
         labels=torch.empty(0, device=device),
         num_outputs=targets.num_outputs,
         nodes={},
-        edge_weights=_edge_weights(data, encoding, settings, cpu),
+        edge_weights=edge_weights_of(data, encoding, settings, cpu),
     )
 
 
-def with_record(task: NodeTask, record: DataRecord) -> NodeTask:
+def with_record(task: _Task, record: DataRecord) -> _Task:
     targets = record.encoding.targets
     return replace(task, record=record, shares=targets.shares, positive=targets.positive)
 
 
 def fit(data: Data, settings: DatasetSettings) -> tuple[DataRecord, dict[str, Tensor]]:
     """Splits the nodes, and fits the encoding on those to train."""
-    nodes, keys = split_nodes(data, labelled_nodes(data, settings), settings), node_keys(data)
-    split = {part: keys[ids].sort().values for part, ids in nodes.items()}
-    return DataRecord(Encoding.fit(data, nodes["train"], settings), split), nodes
+    nodes = split_nodes(data, labelled_nodes(data, settings), settings)
+    encoding = Encoding.fit(data, nodes["train"], settings)
+    return DataRecord.of(encoding, node_keys(data), nodes), nodes
 
 
-def _match(
+def match_split(
     data: Data, keys: Tensor, settings: DatasetSettings, trained: Trained
 ) -> tuple[DataRecord, dict[str, Tensor]]:
     targets = trained.record.encoding.targets
@@ -188,7 +213,7 @@ def _match(
     return trained.record, held_out_nodes(data, is_labelled, settings, masks, redraw=trained.redraw)
 
 
-def _edge_weights(
+def edge_weights_of(
     data: Data, encoding: Encoding, settings: DatasetSettings, device: torch.device
 ) -> EdgeWeights | None:
     if encoding.edge_scale is None:
@@ -198,12 +223,18 @@ def _edge_weights(
     return EdgeWeights.of(edge_index, weights, data.num_nodes).to(device)
 
 
-def _metric(
-    targets: TargetEncoding, labels: Tensor, nodes: dict[str, Tensor], settings: DatasetSettings
+def checked_metric(
+    targets: TargetEncoding,
+    labels: Tensor,
+    nodes: dict[str, Tensor],
+    settings: DatasetSettings,
+    usual: Metric | None = None,
 ) -> Metric:
     kind, count = targets.kind, targets.num_outputs
-    metric = settings.metric or _DEFAULT_METRICS[kind]
-    if (metric == "r2") != (kind == "regression"):
+    metric = settings.metric or usual or _DEFAULT_METRICS[kind]
+    if metric in ("mae", "rmse") and settings.level == "node":
+        raise InputError(f"dataset.metric: {metric!r} is for graph_regression; nodes have 'r2'")
+    if metric in RANK_METRICS or (metric in REGRESSION_METRICS) != (kind == "regression"):
         raise InputError(f"dataset.metric: {metric!r} is not a metric for {kind}")
     if metric in ("roc_auc", "average_precision"):
         if kind == "classification" and count != 2:

@@ -21,7 +21,7 @@ class NodeClassifier(nn.Module):
         outputs = config.num_classes or num_outputs
         if outputs < num_outputs:
             raise InputError(f"num_classes is {outputs}, but the data has {num_outputs}")
-        self.blocks = nn.ModuleList()
+        self.pooling, self.blocks = config.pooling, nn.ModuleList()
         self._backends: list[str | None] = []
         width = num_features
         for index, layer in enumerate(config.blocks):
@@ -49,6 +49,11 @@ class NodeClassifier(nn.Module):
             self.blocks.append(block(in_channels, width, layer))
         self._backends.append(layer.backend)
         return width
+
+    def compile(self) -> None:
+        """Batches run it block by block."""
+        for block in self.blocks:
+            block.compile()
 
     def forward(self, graph: Graph, x: Tensor, *, hidden: bool = False) -> Tensor:
         depth, finish = self.ending(hidden)

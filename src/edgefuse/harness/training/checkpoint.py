@@ -12,11 +12,10 @@ from edgefuse.harness.config.training import TrainingConfig, TrainingSettings
 from edgefuse.harness.data.encoding import DataRecord
 from edgefuse.harness.data.sources import load_data
 from edgefuse.harness.data.splits import is_random
-from edgefuse.harness.data.task import NodeTask, fit
-from edgefuse.harness.models.classifier import NodeClassifier
+from edgefuse.harness.data.task import Task, fit
 from edgefuse.harness.training import ranks
 from edgefuse.harness.training.display import warn
-from edgefuse.harness.training.evaluation import build_model
+from edgefuse.harness.training.evaluation import Model, build_model
 from edgefuse.harness.training.resume import data_checksum, difference_from_run
 from edgefuse.harness.training.run_folder import RunFolder
 from edgefuse.harness.training.stored import read_checkpoint, read_json
@@ -80,6 +79,11 @@ class Checkpoint:
         inherited: dict[str, object] = {
             key: value for key, value in keys.items() if key not in now.model_fields_set
         }
+        if trained.level != "node" and now.task == "auto":
+            inherited["task"] = trained.task
+        elif trained.level != now.level:
+            raise InputError(f"{self.path} was trained for {trained.level}s, not for {now.task}")
+        inherited["encode_features"] = trained.encode_features
         if now.path and now.missing_values is None:  # or a mark such as -999 would become a number
             inherited["missing_values"] = trained.missing_values
         if trained.name == now.name and "split" not in now.model_fields_set:
@@ -119,8 +123,9 @@ class Checkpoint:
             warn(f"{cause}; they are taken to be those of this data")
         return fit(data, trained.dataset)[0]
 
-    def load_model(self, config: ModelConfig, task: NodeTask) -> NodeClassifier:
-        model, weights = build_model(config, task), self._content["model_state_dict"]
+    def load_model(self, config: ModelConfig, task: Task) -> Model:
+        model = build_model(config, task, is_sampled=bool(self.settings().num_neighbors))
+        weights = self._content["model_state_dict"]
         stored, needed = (
             {key: list(value.shape) for key, value in state.items()}
             for state in (weights, model.state_dict())

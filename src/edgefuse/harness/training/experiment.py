@@ -5,16 +5,17 @@ import math
 import statistics
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from edgefuse.harness.config.device import activate_device, gpu_name, select_device
 from edgefuse.harness.config.versions import package_versions
+from edgefuse.harness.models.importing import import_model
 from edgefuse.harness.training import ranks
 from edgefuse.harness.training.configs import Configs
 from edgefuse.harness.training.display import say, warn
-from edgefuse.harness.training.loading import load
+from edgefuse.harness.training.loading import Loaded, check_fit, load
 from edgefuse.harness.training.metrics import LABELS, metric_key
 from edgefuse.harness.training.plot import plot_curves
 from edgefuse.harness.training.profiling import Tracer
@@ -32,17 +33,31 @@ _LOADER_KEYS: dict[str, tuple[object, ...]] = {
 }
 
 
+class Setup(NamedTuple):
+    """The device and the data, which experiments that differ in their model may share."""
+
+    device: torch.device
+    loaded: Loaded
+
+    @classmethod
+    def of(cls, configs: Configs) -> "Setup":
+        model, dataset, settings = configs.model, configs.dataset, configs.training.training
+        check_fit(model, dataset, settings)
+        if model.is_own:
+            import_model(model.architecture)  # a mistake there should not wait for the data
+        device = ranks.own_device(select_device(settings.device, model.backends), settings.device)
+        activate_device(device)
+        if model.is_own and "self_loops" not in dataset.dataset.model_fields_set:
+            dataset = dataset.with_dataset(self_loops=False)  # PyG's layers add their own
+        return cls(device, load(dataset, settings, device, infer_undirected=model.infer_undirected))
+
+
 class Experiment:
     """Building one loads the data and builds the first run, and writes no file."""
 
-    def __init__(self, configs: Configs) -> None:
+    def __init__(self, configs: Configs, setup: Setup | None = None) -> None:
         settings = configs.training.training
-        device = select_device(settings.device, (b.backend for b in configs.model.blocks))
-        self.device = ranks.own_device(device, settings.device)
-        activate_device(self.device)
-        self._data, self._checksum, splits, dataset = load(
-            configs.dataset, settings, self.device, infer_undirected=configs.model.infer_undirected
-        )
+        self.device, (self._data, self._checksum, splits, dataset) = setup or Setup.of(configs)
         self.configs = replace(configs, dataset=dataset)
         self._plan = list(itertools.product(splits, settings.seeds or [settings.seed]))
         self.run = self._build_run(*self._plan[0])
@@ -81,7 +96,7 @@ class Experiment:
         say(f"{self.run.describe()}; writing to {folder.path}")
         settings = self.configs.training.training
         idle = [key for key, unset in _LOADER_KEYS.items() if getattr(settings, key) not in unset]
-        if idle and not settings.num_neighbors:
+        if idle and not self.run.in_batches:
             warn(
                 f"{', '.join(idle)}: no effect, because the whole graph is one batch; "
                 "training.num_neighbors turns sampling on"
@@ -131,7 +146,6 @@ class Experiment:
         if len(runs) > 1:
             result += f" +/- {std[f'test_{metric}']:.4f} over {len(runs)} runs"
             say(result)
-        convs = "+".join(dict.fromkeys(str(b.conv_type) for b in self.configs.model.blocks))
-        title = f"{convs} on {self.configs.dataset.dataset.name}: {result}"
+        title = f"{self.configs.model.name} on {self.configs.dataset.dataset.name}: {result}"
         curves = [(outcome.rows, outcome.best) for outcome in outcomes]
         plot_curves(folder.plot, title, self.run.shown_keys, curves)

@@ -11,11 +11,14 @@ from torch_geometric.data import Data
 
 from edgefuse.errors import InputError, blame
 from edgefuse.harness.config.dataset import DatasetConfig
+from edgefuse.harness.config.model import ModelConfig
 from edgefuse.harness.config.training import TrainingSettings
+from edgefuse.harness.data.graph_task import prepare_graph_task
+from edgefuse.harness.data.link_task import prepare_link_task
 from edgefuse.harness.data.partitioned import DataPart
 from edgefuse.harness.data.sources import load_data, load_inferring_undirected, load_like
 from edgefuse.harness.data.splits import num_own_splits
-from edgefuse.harness.data.task import NodeTask, Trained, prepare_task
+from edgefuse.harness.data.task import Task, Trained, prepare_task
 from edgefuse.harness.training import ranks
 from edgefuse.harness.training.resume import data_checksum
 
@@ -35,6 +38,10 @@ def load(
     infer_undirected: bool = False,
 ) -> Loaded:
     """Several ranks that do not sample keep a part each, and let the rest of the data go."""
+    level = dataset.dataset.level
+    if level != "node" and (settings.num_neighbors or dataset.dataset.partitions):
+        key = "training.num_neighbors" if settings.num_neighbors else "dataset.partitions"
+        raise InputError(f"{key} is for predicting nodes, not for {dataset.dataset.task}")
     if folder := dataset.dataset.partitions:
         with blame(dataset.origin):
             _check_stored_parts(folder, settings)
@@ -55,10 +62,30 @@ def load(
         else:
             data = read()
     checksum, splits = data_checksum(data), _splits(dataset, settings, num_own_splits(data))
-    if ranks.count() > 1 and not settings.num_neighbors:
+    if is_cut(dataset, settings):
         with blame(dataset.origin):
             data = DataPart.cut(data, dataset, splits, checksum, device, trained)
     return Loaded(data, checksum, splits, dataset)
+
+
+def is_cut(dataset: DatasetConfig, settings: TrainingSettings) -> bool:
+    """Whether each rank has a part of the graph."""
+    is_shared = ranks.count() > 1 and dataset.dataset.level == "node" and not settings.num_neighbors
+    return is_shared or bool(dataset.dataset.partitions)
+
+
+def check_fit(model: ModelConfig, dataset: DatasetConfig, settings: TrainingSettings) -> None:
+    """What needs a model's layers one by one, and so cannot be done with the user's own."""
+    if model.is_own and is_cut(dataset, settings):
+        raise InputError(
+            f"{model.name} cannot run on a partitioned graph; for several ranks, train it on "
+            "samples, with training.num_neighbors"
+        )
+    if model.is_own and settings.num_neighbors and settings.keep_on_host:
+        raise InputError(
+            f"training.keep_on_host: {model.name} is validated on the whole graph, "
+            "which must be on the device"
+        )
 
 
 def place_task(
@@ -67,10 +94,13 @@ def place_task(
     settings: TrainingSettings,
     device: torch.device,
     trained: Trained | None = None,
-) -> NodeTask:
+) -> Task:
     """The task on the device, except for what sampling with ``keep_on_host`` leaves behind."""
     if isinstance(data, DataPart):
         return data.task(dataset)
+    if dataset.dataset.level != "node":
+        prepare = prepare_link_task if dataset.dataset.level == "link" else prepare_graph_task
+        return prepare(data, dataset.dataset, device, trained)
     if not settings.num_neighbors:
         return prepare_task(data, dataset, device, trained)
     task = prepare_task(data, dataset, torch.device("cpu"), trained)

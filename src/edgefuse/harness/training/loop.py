@@ -6,7 +6,7 @@ That is why saving may be rare, and why a kill between two files does no harm.
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from edgefuse.errors import InputError, is_out_of_memory
 from edgefuse.harness.config.dataset import DatasetSettings
 from edgefuse.harness.data.targets import IMBALANCED_SHARE
 from edgefuse.harness.training import ranks
-from edgefuse.harness.training.metrics import metric_key, score_keys
+from edgefuse.harness.training.metrics import LOWER_IS_BETTER, metric_key, score_keys
 from edgefuse.harness.training.run_folder import RunFolder
 from edgefuse.harness.training.stored import read_checkpoint, write_checkpoint, write_json
 from edgefuse.harness.training.trainer import Trainer
@@ -36,11 +36,16 @@ def monitored_key(trainer: Trainer, dataset: DatasetSettings) -> str:
         )
     if monitor != "auto":
         return monitor
-    if task.kind == "classification" and dataset.metric is None and dataset.preparation > 1:
+    if task.metric == "accuracy" and dataset.metric is None and dataset.preparation > 1:
         # Accuracy would favour an epoch that only predicts the common class.
         is_lopsided = max(task.shares) > IMBALANCED_SHARE or settings.class_weights
         return "val_loss" if is_lopsided else "val_acc"
     return f"val_{metric_key(task)}"
+
+
+def merit(row: Row, monitor: str) -> float:
+    """Higher is better."""
+    return -row[monitor] if monitor.removeprefix("val_") in LOWER_IS_BETTER else row[monitor]
 
 
 class Loop:
@@ -77,11 +82,7 @@ class Loop:
         try:
             if not self.finished:  # a run that is made longer has no test figure any more
                 self._write_results({})
-            while not self.finished:
-                row = self._train_and_validate(after_step)
-                self._record(row)
-                if ranks.is_main():
-                    self._save_if_due(row)
+            for row in self.epochs(after_step):
                 on_row(row)
             self._trainer.model.load_state_dict(self._best_weights)
             test = self._trainer.evaluate("test")
@@ -89,6 +90,15 @@ class Loop:
             self._write_results(test)
         validation = {key: value for key, value in self.best.items() if key.startswith("val_")}
         return {"best_epoch": self.best["epoch"], **validation, **test}
+
+    def epochs(self, after_step: Callable[[], None] | None = None) -> Iterator[Row]:
+        """Trains, and gives each further validated epoch. The test split plays no part."""
+        while not self.finished:
+            row = self._train_and_validate(after_step)
+            self._record(row)
+            if ranks.is_main():
+                self._save_if_due(row)
+            yield row
 
     def _train_and_validate(self, after_step: Callable[[], None] | None) -> Row:
         trainer, settings = self._trainer, self._settings
@@ -109,8 +119,8 @@ class Loop:
             self.best, self._best_weights = row, weights
 
     def _rank(self, row: Row) -> tuple[float, float]:
-        """Higher is better. Accuracy moves in steps, so the loss settles its ties."""
-        return 0 if self._monitor == "val_loss" else row[self._monitor], -row["val_loss"]
+        """Accuracy moves in steps, so the loss settles its ties."""
+        return merit(row, self._monitor), -row["val_loss"]
 
     def _save_if_due(self, row: Row) -> None:
         trainer, folder, interval = self._trainer, self._folder, self._settings.checkpoint_interval

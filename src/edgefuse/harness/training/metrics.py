@@ -8,7 +8,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 from edgefuse.distributed import PartitionedGraph
 from edgefuse.distributed.replicas import concatenate, total
-from edgefuse.harness.data.task import NodeTask
+from edgefuse.harness.config.dataset import LINK_METRICS, REGRESSION_METRICS
+from edgefuse.harness.data.graph_task import GraphTask
+from edgefuse.harness.data.task import Task
 
 # As the output files spell each metric, and as people do.
 LABELS = {
@@ -19,22 +21,31 @@ LABELS = {
     "roc_auc": "ROC AUC",
     "average_precision": "average precision",
     "r2": "R2",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "mrr": "MRR",
+    "hits_at_20": "hits@20",
+    "hits_at_50": "hits@50",
+    "hits_at_100": "hits@100",
 }
+LOWER_IS_BETTER = ("loss", "mae", "rmse")
 
 
-def metric_key(task: NodeTask) -> str:
+def metric_key(task: Task) -> str:
     return "acc" if task.metric == "accuracy" else task.metric
 
 
-def score_keys(task: NodeTask) -> list[str]:
+def score_keys(task: Task) -> list[str]:
     """What has a curve beside the loss."""
+    if task.kind == "link":
+        return list(LINK_METRICS)
     if task.kind == "regression":
-        return ["r2"]
+        return list(REGRESSION_METRICS) if isinstance(task, GraphTask) else ["r2"]
     ranks_nodes = task.kind == "multilabel" or task.num_outputs == 2
     return ["acc", "macro_f1", *(["roc_auc", "average_precision"] if ranks_nodes else [])]
 
 
-def loss(task: NodeTask, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+def loss(task: Task, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
     """A plain mean over the nodes, so that batches and ranks can add theirs up."""
     if task.kind == "classification":
         if task.class_weights is None:
@@ -48,7 +59,7 @@ def loss(task: NodeTask, outputs: Tensor, labels: Tensor, smoothing: float = 0.0
     return binary_cross_entropy_with_logits(outputs, smoothed, weight=is_known.to(outputs.dtype))
 
 
-def loss_share(task: NodeTask, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+def loss_share(task: Task, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
     """The loss or, on a partitioned graph, this rank's share of the mean over all ranks' nodes."""
     if not isinstance(task.graph, PartitionedGraph):
         return loss(task, outputs, labels, smoothing)
@@ -93,14 +104,23 @@ def r2(predictions: Tensor, targets: Tensor) -> Tensor:
     return torch.where(variance == 0, (error == 0).double(), 1 - error / variance).nanmean()
 
 
-def _narrow(task: NodeTask, outputs: Tensor) -> Tensor:
+def _errors(predictions: Tensor, targets: Tensor, scale: list[float]) -> dict[str, Tensor]:
+    """In the targets' own units, as means over the targets."""
+    errors = (predictions.double() - targets) * torch.tensor(scale).to(targets.device)
+    return {
+        "mae": errors.abs().nanmean(0).nanmean(),
+        "rmse": errors.square().nanmean(0).sqrt().nanmean(),
+    }
+
+
+def _narrow(task: Task, outputs: Tensor) -> Tensor:
     """All that the scores need: of more than two classes, only the predicted one."""
     outputs = outputs[:, : task.num_outputs]
     is_wide = task.kind == "classification" and task.num_outputs > 2
     return outputs.argmax(1) if is_wide else outputs
 
 
-def _class_scores(task: NodeTask, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+def _class_scores(task: Task, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
     predicted = outputs if outputs.dim() == 1 else outputs.argmax(1)
     scores = {
         "acc": (predicted == labels).double().mean(),
@@ -114,7 +134,7 @@ def _class_scores(task: NodeTask, outputs: Tensor, labels: Tensor) -> dict[str, 
     return scores | ranking_scores(margin[None], positive, ~positive)
 
 
-def _multilabel_scores(task: NodeTask, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+def _multilabel_scores(task: Task, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
     positive, negative = labels == 1, labels == 0
     known = positive | negative
 
@@ -131,7 +151,7 @@ def _multilabel_scores(task: NodeTask, outputs: Tensor, labels: Tensor) -> dict[
     }
 
 
-def read_scores(task: NodeTask, part: str, outputs: Tensor, part_loss: Tensor) -> dict[str, float]:
+def read_scores(task: Task, part: str, outputs: Tensor, part_loss: Tensor) -> dict[str, float]:
     """``val_loss``, ``val_acc`` and so on, from the outputs at the part's nodes. One read-back.
 
     Every rank gets the whole graph's scores. Nodes of one class have no ranking scores.
@@ -142,9 +162,32 @@ def read_scores(task: NodeTask, part: str, outputs: Tensor, part_loss: Tensor) -
     scores = {"loss": part_loss.double()}
     if task.kind == "regression":
         scores["r2"] = r2(narrowed, labels)
+        if isinstance(task, GraphTask) and task.record:
+            scores |= _errors(narrowed, labels, task.record.encoding.targets.scale)
     else:
         of_kind = _multilabel_scores if task.kind == "multilabel" else _class_scores
         scores |= of_kind(task, narrowed, labels)
+    return _read(part, scores)
+
+
+def read_link_scores(
+    part: str, links: Tensor, non_links: Tensor, part_loss: Tensor
+) -> dict[str, float]:
+    """From their logits. Each link is ranked among all the non-links."""
+    logits = torch.cat([links, non_links])
+    is_link = (torch.arange(len(logits), device=logits.device) < len(links))[None]
+    scores = {"loss": part_loss.double(), **ranking_scores(logits[None], is_link, ~is_link)}
+    ordered, links = non_links.sort().values, links.contiguous()
+    tied_or_ahead, ahead = (
+        len(ordered) - torch.searchsorted(ordered, links, right=right) for right in (False, True)
+    )
+    # As in OGB: a tie counts half in the rank, and is no hit.
+    scores["mrr"] = (1 / (1 + (tied_or_ahead + ahead).double() / 2)).mean()
+    scores |= {f"hits_at_{k}": (tied_or_ahead < k).double().mean() for k in (20, 50, 100)}
+    return _read(part, scores)
+
+
+def _read(part: str, scores: dict[str, Tensor]) -> dict[str, float]:
     values = zip(scores, torch.stack(list(scores.values())).tolist(), strict=True)
     return {
         f"{part}_{key}": value for key, value in values if key == "loss" or not math.isnan(value)

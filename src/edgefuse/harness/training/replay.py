@@ -28,7 +28,7 @@ def settle_replay(
     """Turns ``cuda_graph: auto`` off for a run that cannot be replayed, and refuses ``true``."""
     settings, obstacle = config.training, None
     if ranks.count() > 1:
-        obstacle = "across several ranks" if in_batches else "on a partitioned graph"
+        obstacle = "on a partitioned graph, or on several ranks"
     elif in_batches and settings.accumulation_steps > 1:
         obstacle = "that accumulates several batches"
     if settings.cuda_graph is True and obstacle:

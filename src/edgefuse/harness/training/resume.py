@@ -34,12 +34,13 @@ _FREE_KEYS = (
     "training.pin_memory",
     "training.profile",
 )
-_FREE_WITHOUT_SAMPLING = ("training.batch_size", "training.keep_on_host")
+_FREE_WITHOUT_BATCHES = ("training.batch_size", "training.keep_on_host")
 _STATE_KEYS = {"epoch", "history", "best_metrics", "best_state_dict", "optimizer_state_dict"}
 
 
 def data_checksum(data: Data) -> str:
-    values = (value for _, value in sorted(data.to_dict().items()))
+    parts = [data, data.graphs] if "graphs" in data else [data]
+    values = (value for part in parts for _, value in sorted(part.to_dict().items()))
     return f"{checksum_of(*(v.to_dense() for v in values if isinstance(v, Tensor))):08x}"
 
 
@@ -53,8 +54,8 @@ def check_resumable(folder: RunFolder, now: dict[str, Any], configs: Configs) ->
     kinds = [str(run["device"]).partition(":")[0] for run in (saved, now)]
     if kinds[0] != kinds[1]:
         causes.append(f"the device was {kinds[0]} and is {kinds[1]}")
-    # The ranks shape sampled batches. A whole-graph step is the same on any number of them.
-    if config.training.num_neighbors and saved.get("ranks", 1) != now["ranks"]:
+    # The ranks shape the batches and the drawn pairs. A cut graph's step is the same on any number.
+    if _shares_steps(configs) and saved.get("ranks", 1) != now["ranks"]:
         causes.append(f"the number of ranks was {saved.get('ranks', 1)} and is {now['ranks']}")
     if not causes and saved.get("data_checksum") != now["data_checksum"]:
         causes.append("the content of the data set has changed")
@@ -104,7 +105,8 @@ def difference_from_run(run: dict[str, Any], checkpoint: dict[str, Any], path: P
 
 def _changes(earlier: Configs, configs: Configs) -> list[str]:
     before, after, config = _settings(earlier.dump()), _settings(configs.dump()), configs.training
-    free_keys = _FREE_KEYS + (() if config.training.num_neighbors else _FREE_WITHOUT_SAMPLING)
+    in_batches = config.training.num_neighbors or configs.dataset.dataset.level == "graph"
+    free_keys = _FREE_KEYS + (() if in_batches else _FREE_WITHOUT_BATCHES)
     return [
         f"{key} was {before.get(key)!r} and is {after.get(key)!r}"
         for key in {**before, **after}
@@ -112,6 +114,10 @@ def _changes(earlier: Configs, configs: Configs) -> list[str]:
         and not any(fnmatchcase(key, free) for free in free_keys)
         and not (key == "training.epochs" and _can_extend(before[key], config))
     ]
+
+
+def _shares_steps(configs: Configs) -> bool:
+    return bool(configs.training.training.num_neighbors) or configs.dataset.dataset.level != "node"
 
 
 def _can_extend(epochs_before: int, config: TrainingConfig) -> bool:
@@ -125,7 +131,8 @@ def _can_extend(epochs_before: int, config: TrainingConfig) -> bool:
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     """Keys as their YAML files spell them: no two of the files share a top-level key."""
-    return {key.lstrip("."): value for file in config.values() for key, value in _leaves(file, "")}
+    keys = {key.lstrip("."): value for file in config.values() for key, value in _leaves(file, "")}
+    return keys | {"architecture": keys["architecture"].rpartition(":")[2]}  # its file may move
 
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -13,12 +13,17 @@ from torch_geometric.data import Data
 from edgefuse.backends import record_backends
 from edgefuse.distributed import PartitionedGraph
 from edgefuse.errors import InputError, blame
+from edgefuse.harness.data.graph_task import GraphTask
+from edgefuse.harness.data.link_task import LinkTask
 from edgefuse.harness.data.partitioned import DataPart
+from edgefuse.harness.data.task import NodeTask
 from edgefuse.harness.tracking import Tracker
 from edgefuse.harness.training import ranks
 from edgefuse.harness.training.configs import Configs
 from edgefuse.harness.training.display import describe_scores, say, showing_progress, warn
 from edgefuse.harness.training.evaluation import build_model, with_class_weights
+from edgefuse.harness.training.graph_level import GraphTrainer
+from edgefuse.harness.training.links import LinkTrainer
 from edgefuse.harness.training.loading import place_task
 from edgefuse.harness.training.loop import Loop, Row, monitored_key
 from edgefuse.harness.training.metrics import metric_key
@@ -27,6 +32,8 @@ from edgefuse.harness.training.replay import settle_replay
 from edgefuse.harness.training.run_folder import RunFolder
 from edgefuse.harness.training.sampled import SampledTrainer
 from edgefuse.harness.training.trainer import Trainer
+
+_TRAINERS: dict[type, Any] = {NodeTask: Trainer, LinkTask: LinkTrainer, GraphTask: GraphTrainer}
 
 
 @dataclass(frozen=True)
@@ -48,29 +55,29 @@ class Run:
         settings = configs.training.training
         with blame(configs.dataset.origin):
             self.task = place_task(data, configs.dataset, settings, device)
-        if not (settings.num_neighbors or isinstance(data, DataPart)):
+        self.in_batches = bool(settings.num_neighbors) or isinstance(self.task, GraphTask)
+        if not (self.in_batches or isinstance(data, DataPart)):
             self.task = replace(self.task, graph=self.task.graph.optimize())
         torch.manual_seed(self.seed)
-        model = build_model(configs.model, self.task)
+        model = build_model(configs.model, self.task, is_sampled=bool(settings.num_neighbors))
         with blame(configs.training.origin):
             self.task = with_class_weights(self.task, settings)
-            trainer_type = SampledTrainer if settings.num_neighbors else Trainer
-            backends = [layer.backend for layer in configs.model.blocks]
+            trainer_type = SampledTrainer if settings.num_neighbors else _TRAINERS[type(self.task)]
             training = settle_replay(
-                configs.training, backends, in_batches=bool(settings.num_neighbors)
+                configs.training, configs.model.backends, in_batches=self.in_batches
             )
-            self.trainer = trainer_type(model, self.task, training)
-            self._monitor = monitored_key(self.trainer, configs.dataset.dataset)
+            self.trainer: Trainer = trainer_type(model, self.task, training)
+            self.monitor = monitored_key(self.trainer, configs.dataset.dataset)
         with record_backends() as ran:
             scores = self.trainer.evaluate("val")  # a backend that cannot run this model says so
-        if self._monitor not in scores:
-            raise InputError(f"training.monitor: {self._monitor} needs both classes in that split")
-        self.backends = set(ran)
+        if self.monitor not in scores:
+            raise InputError(f"training.monitor: {self.monitor} needs both classes in that split")
+        self.backends = set(ran) or {configs.model.backend or "auto"}
 
     @property
     def shown_keys(self) -> list[str]:
         """The scores that are printed along the way, and plotted."""
-        keys = ["loss", metric_key(self.task), self._monitor.removeprefix("val_")]
+        keys = ["loss", metric_key(self.task), self.monitor.removeprefix("val_")]
         return list(dict.fromkeys(keys))
 
     def describe(self) -> str:
@@ -79,6 +86,11 @@ class Run:
         if isinstance(graph, PartitionedGraph):
             nodes, edges = graph.total_nodes, graph.total_edges
             cut = f" (rank 0 has {graph.num_dst:,} nodes and a halo of {len(graph.halo):,})"
+        if isinstance(self.task, GraphTask):
+            cut = f" in {self.task.num_graphs:,} graphs"
+        if isinstance(self.task, LinkTask):
+            val, test = (self.task.links[part].size(1) for part in ("val", "test"))
+            cut = f", without the {val:,} validation and {test:,} test links"
         columns = self.task.record.encoding.describe() if self.task.record else []
         convs = {layer.conv_type for layer in self.configs.model.blocks}
         if self.task.edge_weights and convs & {"min_aggr", "max_aggr"}:
@@ -89,17 +101,20 @@ class Run:
             f"on {self.trainer.device}{f', {ranks.count()} ranks' if ranks.count() > 1 else ''}"
         )
 
+    def loop(self, folder: RunFolder) -> Loop:
+        origin = {
+            "config": self.configs.dump(),
+            "data": self.task.record and self.task.record.dump(),
+            "data_checksum": self._checksum,
+        }
+        return Loop(self.trainer, folder, self.monitor, origin)
+
     def train(self, folder: RunFolder, *, member: bool, record_snapshots: bool) -> Outcome:
         """``member`` says that this is one of several runs, which need names of their own."""
         trainer, name = self.trainer, f"split {self.split}, seed {self.seed}"
         with ExitStack() as stack:
             ran = stack.enter_context(record_backends())
-            origin = {
-                "config": self.configs.dump(),
-                "data": self.task.record and self.task.record.dump(),
-                "data_checksum": self._checksum,
-            }
-            loop = Loop(trainer, folder, self._monitor, origin)
+            loop = self.loop(folder)
             if loop.rows:
                 state = "already finished" if loop.finished else "resuming"
                 say(f"{name}: {state} after epoch {trainer.epochs_done}")

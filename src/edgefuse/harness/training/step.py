@@ -5,10 +5,10 @@ from torch.nn.functional import dropout
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
-from edgefuse.distributed import PartitionedGraph, sum_gradients
+from edgefuse.distributed import sum_gradients
 from edgefuse.harness.config.training import TrainingSettings
-from edgefuse.harness.data.task import NodeTask
-from edgefuse.harness.training import metrics
+from edgefuse.harness.data.task import Task
+from edgefuse.harness.training import metrics, ranks
 from edgefuse.harness.training.evaluation import predict
 
 _SPARSE_SHARE = 0.1
@@ -40,12 +40,13 @@ def clip_and_step(model: nn.Module, optimizer: Optimizer, settings: TrainingSett
 
 
 class Step:
+    """With several ranks, each has a share of the loss."""
+
     def __init__(
-        self, model: nn.Module, task: NodeTask, optimizer: Optimizer, settings: TrainingSettings
+        self, model: nn.Module, task: Task, optimizer: Optimizer, settings: TrainingSettings
     ) -> None:
         self._model, self._task, self._optimizer, self._settings = model, task, optimizer, settings
         self._features = FeatureDropout(task.features, task.feature_dropout)
-        self._labels = task.labels[task.nodes["train"]]
 
     def __call__(self) -> tuple[Tensor, Tensor]:
         """The mean loss of the accumulated passes, and the last one's outputs."""
@@ -55,18 +56,25 @@ class Step:
         for _ in range(settings.accumulation_steps - 1):
             share, outputs = self._forward_and_backward()
             total = total + share
-        if isinstance(self._task.graph, PartitionedGraph):
+        if ranks.count() > 1:
             sum_gradients(self._model)
         clip_and_step(self._model, self._optimizer, settings)
         return total, outputs
 
     def _forward_and_backward(self) -> tuple[Tensor, Tensor]:
-        settings, task = self._settings, self._task
+        settings = self._settings
         with record_function("forward"):
-            outputs = predict(self._model, task, self._features(), use_amp=settings.use_amp)
-            outputs = outputs.index_select(0, task.nodes["train"])
-            loss = metrics.loss_share(task, outputs, self._labels, settings.label_smoothing)
+            rows = predict(self._model, self._task, self._features(), use_amp=settings.use_amp)
+            loss, outputs = self._loss(rows)
             share = loss / settings.accumulation_steps
         with record_function("backward"):
             share.backward()
         return share.detach(), outputs.detach()
+
+    def _loss(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """From the model's row for each node. Also the outputs that it is the loss of."""
+        task, smoothing = self._task, self._settings.label_smoothing
+        outputs, labels = (
+            each.index_select(0, task.nodes["train"]) for each in (rows, task.labels)
+        )
+        return metrics.loss_share(task, outputs, labels, smoothing), outputs

@@ -1,16 +1,17 @@
 """One model on one task, with all the state that decides its next step."""
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.profiler import record_function
 
 from edgefuse.distributed import PartitionedGraph, sync_batch_norm
 from edgefuse.harness.config.training import TrainingConfig
-from edgefuse.harness.data.task import NodeTask
+from edgefuse.harness.data.task import Task
 from edgefuse.harness.training import ranks
 from edgefuse.harness.training.evaluation import evaluate
 from edgefuse.harness.training.metrics import read_scores
@@ -24,6 +25,15 @@ from edgefuse.harness.training.step import Step
 from edgefuse.sampling.schedule import derive_seed
 
 
+class Pass(NamedTuple):
+    """A forward and a backward pass."""
+
+    loss: Tensor
+    outputs: Tensor
+    # Of a batch: the places of its outputs in the training split.
+    places: Tensor | None = None
+
+
 class Trainer:
     """Trains on the whole graph, which may be partitioned among the ranks.
 
@@ -32,8 +42,9 @@ class Trainer:
     """
 
     steps_per_epoch = 1
+    _step_type: Callable[..., Step] = Step
 
-    def __init__(self, model: nn.Module, task: NodeTask, config: TrainingConfig) -> None:
+    def __init__(self, model: nn.Module, task: Task, config: TrainingConfig) -> None:
         if isinstance(task.graph, PartitionedGraph):
             sync_batch_norm(model)
         self.model, self.task, self.settings = model, task, config.training
@@ -46,7 +57,7 @@ class Trainer:
         self._build_step()
 
     def _build_step(self) -> None:
-        step = Step(self.model, self.task, self._optimizer, self.settings)
+        step = type(self)._step_type(self.model, self.task, self._optimizer, self.settings)
         self._step = replayed(step, self._optimizer, self.settings.cuda_graph, self.device)
 
     def _skip_eager_steps(self) -> None:
@@ -63,32 +74,48 @@ class Trainer:
         self.model.train()
         start = time.perf_counter()
         for _ in range(epochs):
-            lr = self._optimizer.param_groups[0]["lr"]
+            lr, passes = self._optimizer.param_groups[0]["lr"], []
             if ranks.count() > 1:  # each rank draws its own dropout, with no state to save
                 torch.manual_seed(derive_seed(self.settings.seed, self.epochs_done, ranks.rank()))
             with explaining_overflow():
-                loss, outputs = self._train_epoch(after_step)
+                for step in self._epoch():
+                    passes += step
+                    if after_step:
+                        after_step()
             self.epochs_done += 1
-        loss.item()  # the clock must wait for the device
+        passes[-1].loss.item()  # the clock must wait for the device
         return {
             "epoch": self.epochs_done,
             "epoch_time": (time.perf_counter() - start) / epochs,
             "lr": float(lr),
-            **read_scores(self.task, "train", outputs, loss),
+            **self._training_scores(passes),
         }
 
-    def _train_epoch(self, after_step: Callable[[], None] | None) -> tuple[Tensor, Tensor]:
-        """The mean loss, and the outputs at the training nodes."""
-        result = self._step()
+    def steps(self) -> Iterator[Tensor]:
+        """Optimizer steps without end, in the model's present mode. Each gives a loss."""
+        while True:
+            yield from (passes[-1].loss for passes in self._epoch())
+            self.epochs_done += 1
+
+    def _epoch(self) -> Iterator[list[Pass]]:
+        """The passes of each optimizer step."""
+        result = Pass(*self._step())
         if self._scheduler:
             self._scheduler.step()
-        if after_step:
-            after_step()
-        return result
+        yield [result]
+
+    def _training_scores(self, passes: list[Pass]) -> dict[str, float]:
+        return read_scores(self.task, "train", passes[0].outputs, passes[0].loss)
 
     def evaluate(self, part: str) -> dict[str, float]:
         with record_function("evaluation"):
-            return evaluate(self.model, self.task, part, use_amp=self.settings.use_amp)
+            if dist.is_initialized() and not isinstance(self.task.graph, PartitionedGraph):
+                for buffer in self.model.buffers():  # each rank's batch norms have seen other rows
+                    dist.broadcast(buffer, 0)
+            return self._evaluate(part)
+
+    def _evaluate(self, part: str) -> dict[str, float]:
+        return evaluate(self.model, self.task, part, use_amp=self.settings.use_amp)
 
     def state_dict(self) -> dict[str, Any]:
         on_gpu = self.device.type == "cuda"

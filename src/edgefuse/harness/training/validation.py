@@ -1,4 +1,4 @@
-"""Scores of stored weights, on nodes that they were not trained on."""
+"""Scores of stored weights, on nodes, links or graphs that they were not trained on."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,11 +14,16 @@ from edgefuse.harness.config.device import activate_device
 from edgefuse.harness.config.model import ModelConfig
 from edgefuse.harness.config.training import TrainingSettings
 from edgefuse.harness.data.encoding import DataRecord
+from edgefuse.harness.data.graph_task import GraphTask
+from edgefuse.harness.data.link_task import LinkTask
 from edgefuse.harness.data.partitioned import DataPart
-from edgefuse.harness.data.task import NodeTask, Trained
+from edgefuse.harness.data.task import Task, Trained
+from edgefuse.harness.models.classifier import NodeClassifier
 from edgefuse.harness.training.checkpoint import Checkpoint
-from edgefuse.harness.training.evaluation import evaluate, scores_at, with_class_weights
-from edgefuse.harness.training.loading import load, place_task
+from edgefuse.harness.training.evaluation import Model, evaluate, scores_at, with_class_weights
+from edgefuse.harness.training.graph_level import evaluate_graphs
+from edgefuse.harness.training.links import evaluate_links
+from edgefuse.harness.training.loading import check_fit, load, place_task
 from edgefuse.harness.training.sampled import build_loader, predict_by_layer
 
 SCORED_PARTS = {"val": "validation", "test": "test", "new": "newly labelled"}
@@ -40,6 +45,7 @@ def validate(
     activate_device(device)
     if not dist.is_initialized() or settings.num_neighbors:  # read what the parts were cut from
         dataset = dataset.with_dataset(partitions=None)
+    check_fit(config, dataset, settings)
     is_stored, trained = bool(dataset.dataset.partitions), None
     if not is_stored:
         trained = Trained(checkpoint.record(dataset, masks_suffice=True), redraw)
@@ -50,28 +56,38 @@ def validate(
             task = _held_out(task, record)
     task = with_class_weights(task, settings)
     sizes = {part: len(task.nodes[part]) for part in SCORED_PARTS if part in task.nodes}
+    if isinstance(task, LinkTask):
+        sizes = {part: pairs.size(1) for part, pairs in task.links.items()}
     if isinstance(data, DataPart):
         sizes = {part: int(total(torch.tensor(size))) for part, size in sizes.items()}
     parts = [part for part, size in sizes.items() if size]
 
-    model, use_amp = checkpoint.load_model(config, task), settings.use_amp
+    model = checkpoint.load_model(config, task)
     with record_backends() as ran:
-        if settings.num_neighbors:
-            outputs = predict_by_layer(model, build_loader(task, settings), use_amp=use_amp)
-            scores = scores_at(task, outputs, *parts)
-        else:
-            scores = evaluate(model, task, *parts, use_amp=use_amp)
+        scores = _scores(model, task, parts, settings)
     return {
         **scores,
-        **{f"{part}_nodes": sizes[part] for part in parts},
+        **{f"{part}_{dataset.dataset.level}s": sizes[part] for part in parts},
         "dataset": dataset.dataset.name,
         "split": dataset.dataset.split,
-        "backends": sorted(ran),
+        "backends": sorted(ran) or [config.backend or "auto"],
         "device": str(device),
     }
 
 
-def _held_out(task: NodeTask, record: DataRecord) -> NodeTask:
+def _scores(
+    model: Model, task: Task, parts: list[str], settings: TrainingSettings
+) -> dict[str, float]:
+    if isinstance(task, LinkTask | GraphTask):
+        score: Any = evaluate_links if isinstance(task, LinkTask) else evaluate_graphs
+        return {k: v for part in parts for k, v in score(model, task, part, settings).items()}
+    if settings.num_neighbors and isinstance(model, NodeClassifier):
+        outputs = predict_by_layer(model, build_loader(task, settings), use_amp=settings.use_amp)
+        return scores_at(task, outputs, *parts)
+    return evaluate(model, task, *parts, use_amp=settings.use_amp)
+
+
+def _held_out(task: Task, record: DataRecord) -> Task:
     """Partitions hold their rows encoded, so they cannot be matched to another encoding."""
     free = {"roles": True, "targets": {"shares"}}
     own = task.record and task.record.encoding.model_dump(exclude=free)  # type: ignore[arg-type]

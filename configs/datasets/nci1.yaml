@@ -1,0 +1,5 @@
+dataset:
+  source: pyg
+  name: nci1
+  root: data
+  task: graph_classification
