@@ -34,7 +34,7 @@ Measure = Callable[[Point], Trial]
 class Study:
     def __init__(self, study: optuna.Study, space: Space, path: Path) -> None:
         self._study, self.path = study, path
-        self._distributions = {name: _distribution(axis) for name, axis in space.axes.items()}
+        self._distributions = {name: distribution_of(axis) for name, axis in space.axes.items()}
         for trial in study.get_trials(states=[TrialState.RUNNING]):
             study.tell(trial.number, state=TrialState.FAIL)
         earlier = [
@@ -79,7 +79,7 @@ def _is_continuous(distribution: distributions.BaseDistribution) -> bool:
     return isinstance(distribution, distributions.FloatDistribution)
 
 
-def _distribution(axis: tuple[Any, ...] | Interval) -> distributions.BaseDistribution:
+def distribution_of(axis: tuple[Any, ...] | Interval) -> distributions.BaseDistribution:
     if not isinstance(axis, Interval):
         return distributions.CategoricalDistribution(axis)
     with warnings.catch_warnings():
@@ -101,7 +101,7 @@ def open_study(path: Path | None, identity: dict[str, Any], space: Space) -> Ite
         raise InputError(f"the study {path} is a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
 
-    with _locked(path), naming_if_full(path), _quiet_optuna(), _open_storage(path) as storage:
+    with _locked(path), naming_if_full(path), quiet_optuna(), _open_storage(path) as storage:
         study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
         if "format_version" not in study.user_attrs:
             study.set_user_attr("problem", identity)
@@ -158,7 +158,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:

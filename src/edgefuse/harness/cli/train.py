@@ -2,6 +2,8 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.errors import InputError
@@ -15,6 +17,7 @@ from edgefuse.harness.training.stored import read_json
 if TYPE_CHECKING:
     from edgefuse.harness.config.training import TrainingConfig
     from edgefuse.harness.training.experiment import Experiment
+    from edgefuse.harness.training.search import Search
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--splits",
         nargs="+",
         help="one run for each of these split numbers, or 'all' (default: dataset.split)",
+    )
+    add(
+        "--search",
+        metavar="SPACE",
+        help="search the keys in this YAML file on the validation split, then train the best",
     )
     add("--out", type=user_path, help="run folder (default: runs/train, then runs/train-2, ...)")
     existing = parser.add_mutually_exclusive_group().add_argument
@@ -72,36 +80,43 @@ def _start(args: argparse.Namespace) -> int:
     experiment = _build_experiment(args)
     # Claimed last, so that a mistake above leaves no folder behind and overwrites nothing.
     folder = RunFolder(args.out or RunFolder.unnamed_path(overwrite=args.overwrite))
-    refuse_overwriting({"--out": folder.files()}, *vars(experiment.configs).values())
+    inputs = *vars(experiment.configs).values(), args.search and user_path(args.search)
+    refuse_overwriting({"--out": folder.files()}, *inputs)
     with folder.claimed(overwrite=args.overwrite):
         experiment.train(folder, record_snapshots=args.record_snapshots)
     return 0
 
 
 def _find_run(args: argparse.Namespace) -> tuple[RunFolder, dict[str, Any] | None]:
-    """The folder to resume, and its ``run.json``."""
-
+    """The folder to resume, and its ``search.json`` or ``run.json``."""
     named = None if args.resume is True else args.resume
     if named and args.out and named.resolve() != args.out.resolve():
         raise InputError("--resume and --out name different folders; a run goes on where it is")
     folder = RunFolder(named or args.out) if named or args.out else RunFolder.latest()
-    # With no run.json, the run was killed before its first file, and starts from the beginning.
-    stored = read_json(folder.description) if folder.description.is_file() else None
+    # With no such file, the run was killed before its first, and starts from the beginning.
+    stored = read_json(_description(folder)) if _description(folder).is_file() else None
     if stored is None and ((named and not args.out) or folder.files()):
         raise InputError(f"cannot resume: {folder.path} is not a run folder with a run.json")
     return folder, stored
 
 
+def _description(folder: RunFolder) -> Path:
+    return folder.search if folder.search.exists() else folder.description
+
+
 def _resume(args: argparse.Namespace) -> int:
     folder, stored = ranks.from_main(lambda: _find_run(args))
-    saved = flags.Saved(folder.description, stored.get("config", {})) if stored else None
-    experiment = _build_experiment(args, saved)
+    path = ranks.from_main(lambda: _description(folder))
+    if args.search and stored and path != folder.search:
+        raise InputError(f"{folder.path} holds a run, not a search; choose another --out")
+    saved = flags.Saved(path, stored.get("config", {})) if stored else None
+    experiment = _build_experiment(args, saved, stored and stored.get("space"))
 
     from edgefuse.harness.training.display import say
 
     with folder.locked():
         if stored:
-            ranks.from_main(lambda: experiment.prepare_to_resume(folder))
+            experiment.prepare_to_resume(folder)
         else:
             folder.refuse_if_taken()
             say(f"nothing to resume in {folder.path}; starting from the beginning")
@@ -109,7 +124,15 @@ def _resume(args: argparse.Namespace) -> int:
     return 0
 
 
-def _build_experiment(args: argparse.Namespace, saved: flags.Saved | None = None) -> "Experiment":
+def _build_experiment(
+    args: argparse.Namespace, saved: flags.Saved | None = None, saved_space: object = None
+) -> "Experiment | Search":
+    from edgefuse.harness.config.loader import restore_config
+    from edgefuse.harness.config.search_space import SearchSpace, load_search_space
+
+    space = load_search_space(args.search) if args.search else None
+    if saved and saved_space and not space:
+        space = restore_config(SearchSpace, saved_space, saved.path)
     model = flags.read_model(args, saved)
     training = _with_runs(flags.read_training(args, saved), args.seed, args.split)
     dataset = flags.read_dataset(args, saved)
@@ -122,7 +145,13 @@ def _build_experiment(args: argparse.Namespace, saved: flags.Saved | None = None
         dataset = dataset.prepared_like(before.dataset)
         if training.training.cuda_graph == "auto":  # a run goes on as it began
             training = training.with_training(cuda_graph=before.training.training.cuda_graph)
-    return Experiment(Configs(dataset, model, training))
+    if space is None:
+        return Experiment(Configs(dataset, model, training))
+    if find_spec("optuna") is None:
+        raise InputError("--search needs optuna; run: pip install optuna")
+    from edgefuse.harness.training.search import Search
+
+    return Search(Configs(dataset, model, training), space)
 
 
 def _with_runs(

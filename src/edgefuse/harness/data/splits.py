@@ -19,8 +19,6 @@ def num_splits(data: Data) -> int:
 
 
 def num_own_splits(data: Data) -> int:
-    if "test_links" in data:
-        return 1
     data = data.get("graphs", data)
     return max((mask.size(1) for mask in _masks(data).values()), default=0)
 

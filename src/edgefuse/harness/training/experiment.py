@@ -83,6 +83,9 @@ class Experiment:
 
     def prepare_to_resume(self, folder: RunFolder) -> None:
         """A folder that is refused is left as it is."""
+        ranks.from_main(lambda: self._check_folder(folder))
+
+    def _check_folder(self, folder: RunFolder) -> None:
         is_extended = check_resumable(folder, self.describe(), self.configs)
         for split, seed in self._plan:
             own = folder.member(split, seed) if len(self._plan) > 1 else folder

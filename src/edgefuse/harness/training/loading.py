@@ -61,7 +61,8 @@ def load(
             dataset, data = load_inferring_undirected(dataset)
         else:
             data = read()
-    checksum, splits = data_checksum(data), _splits(dataset, settings, num_own_splits(data))
+    count = int("test_links" in data) if level == "link" else num_own_splits(data)
+    checksum, splits = data_checksum(data), _splits(dataset, settings, count)
     if is_cut(dataset, settings):
         with blame(dataset.origin):
             data = DataPart.cut(data, dataset, splits, checksum, device, trained)

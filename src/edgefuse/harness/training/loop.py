@@ -43,9 +43,10 @@ def monitored_key(trainer: Trainer, dataset: DatasetSettings) -> str:
     return f"val_{metric_key(task)}"
 
 
-def merit(row: Row, monitor: str) -> float:
-    """Higher is better."""
-    return -row[monitor] if monitor.removeprefix("val_") in LOWER_IS_BETTER else row[monitor]
+def rank_of(row: Row, monitor: str) -> tuple[float, float]:
+    """Higher is better. Accuracy moves in steps, so the loss settles its ties."""
+    sign = -1 if monitor.removeprefix("val_") in LOWER_IS_BETTER else 1
+    return sign * row[monitor], -row["val_loss"]
 
 
 class Loop:
@@ -114,13 +115,9 @@ class Loop:
 
     def _record(self, row: Row) -> None:
         self.rows.append(row)
-        if not self.best or self._rank(row) > self._rank(self.best):
+        if not self.best or rank_of(row, self._monitor) > rank_of(self.best, self._monitor):
             weights = {key: v.clone() for key, v in self._trainer.model.state_dict().items()}
             self.best, self._best_weights = row, weights
-
-    def _rank(self, row: Row) -> tuple[float, float]:
-        """Accuracy moves in steps, so the loss settles its ties."""
-        return merit(row, self._monitor), -row["val_loss"]
 
     def _save_if_due(self, row: Row) -> None:
         trainer, folder, interval = self._trainer, self._folder, self._settings.checkpoint_interval

@@ -50,7 +50,7 @@ def check_resumable(folder: RunFolder, now: dict[str, Any], configs: Configs) ->
     if lacking := {"config", "device"} - saved.keys():
         raise InputError(f"{folder.description}: damaged: has no {min(lacking)}")
     before = Configs.restore(saved["config"], folder.description)
-    causes = _changes(before, configs)
+    causes = changes(before, configs)
     kinds = [str(run["device"]).partition(":")[0] for run in (saved, now)]
     if kinds[0] != kinds[1]:
         causes.append(f"the device was {kinds[0]} and is {kinds[1]}")
@@ -82,7 +82,7 @@ def check_state(folder: RunFolder, configs: Configs, checksum: str) -> None:
     state = read_checkpoint(path)
     if lacking := _STATE_KEYS - state.keys():
         raise InputError(f"{path}: not a resume state: it has no {min(lacking)}")
-    causes = _changes(Configs.restore(state.get("config", {}), path), configs)
+    causes = changes(Configs.restore(state.get("config", {}), path), configs)
     if "data_checksum" in state:
         has_same_data = state["data_checksum"] == checksum
     else:  # format 1, where only the curves can tell
@@ -97,13 +97,13 @@ def difference_from_run(run: dict[str, Any], checkpoint: dict[str, Any], path: P
     """Why the checkpoint at ``path`` is not of the run with that ``run.json``, if it is not."""
     own, others = (Configs.restore(each.get("config", {}), path) for each in (checkpoint, run))
     # An extension that was killed leaves files of both lengths.
-    causes = [cause for cause in _changes(own, others) if not cause.startswith("training.epochs ")]
+    causes = [cause for cause in changes(own, others) if not cause.startswith("training.epochs ")]
     if checkpoint.get("data_checksum") not in (None, run.get("data_checksum")):
         causes.append("the data was different")
     return causes[0] if causes else None
 
 
-def _changes(earlier: Configs, configs: Configs) -> list[str]:
+def changes(earlier: Configs, configs: Configs) -> list[str]:
     before, after, config = _settings(earlier.dump()), _settings(configs.dump()), configs.training
     in_batches = config.training.num_neighbors or configs.dataset.dataset.level == "graph"
     free_keys = _FREE_KEYS + (() if in_batches else _FREE_WITHOUT_BATCHES)

@@ -3,7 +3,7 @@
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
@@ -47,9 +47,9 @@ class OutputFolder(ABC):
         if ranks.from_main(self.files):
             raise InputError(f"{self.path} already holds {self._advice}")
 
-    def clear(self) -> None:
+    def clear(self, keep: Collection[Path] = ()) -> None:
         """Remove our files and the folders that this empties, and leave the user's alone."""
-        for file in self.files():
+        for file in (file for file in self.files() if file not in keep):
             file.unlink()
             with suppress(OSError):  # not empty yet
                 for folder in file.relative_to(self.path).parents[:-1]:
@@ -106,6 +106,10 @@ class RunFolder(OutputFolder):
         self.best = self.path / "ckpts" / "best_model.pth"
         self.resume_state = self.path / "ckpts" / "resume_state.pth"
         self.profiler = self.path / "profiler"
+        self.search = self.path / "search.json"
+        self.best_configs = {
+            name: self.path / "best" / f"{name}.yaml" for name in ("dataset", "model", "training")
+        }
 
     @classmethod
     def latest(cls) -> "RunFolder":
@@ -120,6 +124,21 @@ class RunFolder(OutputFolder):
     def members(self) -> list["RunFolder"]:
         return [RunFolder(path) for path in _matching(self.path, r"split(\d+)_seed(\d+)")]
 
+    def trial(self, number: int) -> "RunFolder":
+        """Where a search's trial keeps its state while it runs."""
+        return RunFolder(self.path / f"trial{number}")
+
+    def _trials(self) -> list["RunFolder"]:
+        paths = _matching(self.path, r"trial(\d+)") if self.search.exists() else []
+        return list(map(RunFolder, paths))
+
+    def drop_trials(self, keep: int | None = None) -> None:
+        for trial in self._trials():
+            if keep is None or trial.path != self.trial(keep).path:
+                trial.clear()
+                with suppress(OSError):  # the user has put something there
+                    trial.path.rmdir()
+
     def checkpoint(self, epoch: int) -> Path:
         return self.path / "ckpts" / f"checkpoint_epoch_{epoch}.pth"
 
@@ -132,9 +151,10 @@ class RunFolder(OutputFolder):
 
     def files(self) -> list[Path]:
         files = [self.resume_state, self.best, *self._checkpoints()]
-        files += [file for member in self.members() for file in member.files()]
+        files += [file for member in (*self.members(), *self._trials()) for file in member.files()]
         files += ProfileFolder(self.profiler).files()
-        files += [self.history, self.metrics, self.plot, self.summary, self.description]
+        files += [self.history, self.metrics, self.plot, self.summary]
+        files += [*self.best_configs.values(), self.description, self.search]
         return [file for file in files if file.exists()]
 
 
