@@ -12,7 +12,7 @@ import torch_geometric
 import edgefuse as ef
 from edgefuse.backends import get_backend
 from edgefuse.harness.bench.floor import floor_bytes, measure_copy_bandwidth
-from edgefuse.harness.bench.pyg_peer import pyg_workload
+from edgefuse.harness.bench.pyg_peer import COMPILED, EAGER, pyg_workload
 from edgefuse.harness.bench.workload import build_workload
 from edgefuse.timer import measure_device_time, measure_peak_bytes
 from edgefuse.tuning.check import ResultCheck
@@ -144,9 +144,8 @@ class _Problem:
     def step(self, cell):
         workload = self.workload
         if cell.system in ("pyg", cells.COMPILED):
-            compiled = cell.system == cells.COMPILED
-            peer = pyg_workload(self.case, workload, self.edges.index, compiled=compiled)
-            return self.step_on(*peer)
+            peer = COMPILED if cell.system == cells.COMPILED else EAGER
+            return self.step_on(*pyg_workload(self.case, workload, self.edges.index, peer))
         if cell.option == cells.DROPOUT:
             function = functools.partial(workload.function, dropout=cells.DROPOUT_RATE)
             workload = replace(workload, function=function)

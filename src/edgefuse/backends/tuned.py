@@ -11,7 +11,7 @@ import os
 import platform
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -96,6 +96,8 @@ class Store(NamedTuple):
 # By backend, op, dtype and row shape: each winner, with its graph in the direction that it fits.
 _Index = dict[tuple[Any, ...], list[tuple[Statistics, Winner]]]
 _index: _Index | None = None
+OBSERVERS: list[Callable[[str, Graph, str, Tensor], None]] = []
+"""Are shown each look-up, so that the tuner learns what a model runs."""
 
 
 def stored_settings(backend: str, graph: Graph, op: str, like: Tensor) -> Mapping[str, Any]:
@@ -103,6 +105,8 @@ def stored_settings(backend: str, graph: Graph, op: str, like: Tensor) -> Mappin
 
     It reads from the device only if a winner fits the graph's sizes, and then once for the graph.
     """
+    for observer in OBSERVERS:
+        observer(backend, graph, op, like)
     if not (index := _load_index() if _index is None else _index):
         return _NO_SETTINGS
     row = (like.size(1),) if like.dim() == 2 else row_shape(op, like.size(1), like.size(2))

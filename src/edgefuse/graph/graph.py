@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Graph:
     """Immutable topology: directed edges from `num_src` sources to `num_dst` destinations.
 
-    Build one with `from_edge_index`, `from_csr` or `from_sparse`, and reuse it. It keeps its own
+    Build one with `from_edge_index` or another `from_` method, and reuse it. It keeps its own
     copy of the ids, in the caller's order. The CSR plans that the kernels need are built on its
     `device` at first use, and kept.
 
@@ -111,6 +111,23 @@ class Graph:
         else:
             return cls.from_csr(matrix.ccol_indices(), matrix.row_indices(), num_dst).reversed()
         return cls.from_edge_index(edge_index, (num_src, num_dst))
+
+    @classmethod
+    def from_dgl(cls, graph: Any) -> "Graph":
+        """From a DGL graph or block with one edge type, on its device.
+
+        Edges come in the order of their ids, so a tensor of `graph.edata` fits them.
+        """
+        if not hasattr(graph, "canonical_etypes"):
+            raise TypeError(f"graph must be a DGLGraph, not {type(graph).__name__}")
+        if len(relations := graph.canonical_etypes) != 1:
+            raise ValueError(
+                f"graph has {len(relations)} edge types; pass one, as in graph[{relations[0]}]"
+            )
+        sizes = graph.num_src_nodes(relations[0][0]), graph.num_dst_nodes(relations[0][2])
+        # DGL cannot sort by id for a graph that it holds in a compressed format only.
+        *ends, ids = graph.edges(form="all", order=None)
+        return cls.from_edge_index(torch.stack(ends)[:, ids.argsort()], sizes)
 
     def to(self, device: torch.device | str) -> "Graph":
         """The graph on `device`. It stays optimized, which a copy or a pickle does not."""

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -65,6 +65,29 @@ def default_mode(backend: str) -> str:
     return "forward" if "forward_only" in get_backend(backend).caveats else "train"
 
 
+class Tunable(Protocol):
+    """What a search needs. `Problem` has the meanings."""
+
+    task: Task
+    graph: Graph
+
+    def identity(self) -> dict[str, Any]: ...
+
+    def verify(self, point: Point) -> None: ...
+
+    def milliseconds(self, point: Point, *, iters: int, warmup: int) -> float: ...
+
+
+def graph_identity(graph: Graph, edges: Tensor) -> dict[str, Any]:
+    src, dst = edges
+    return {
+        "card": tuned.card_name(graph.device),
+        "kernel_revision": tuned.KERNEL_REVISION,
+        "graph": [graph.num_src, graph.num_dst, len(src)],
+        "edge_checksum": int(((src + 1) * (dst + 3) % (2**31 - 1)).sum()),
+    }
+
+
 class Problem:
     def __init__(
         self, task: Task, build_graph: Callable[[Point], Graph], own_settings: Point | None = None
@@ -81,14 +104,10 @@ class Problem:
 
     def identity(self) -> dict[str, Any]:
         """All that must be the same for the times of an earlier search to hold."""
-        src, dst = self._edges
         return {
-            "card": tuned.card_name(self.graph.device),
-            "kernel_revision": tuned.KERNEL_REVISION,
+            **graph_identity(self.graph, self._edges),
             **vars(self.task),
             "dtype": tuned.DTYPE_NAMES[self.task.dtype],
-            "graph": [self.graph.num_src, self.graph.num_dst, len(src)],
-            "edge_checksum": int(((src + 1) * (dst + 3) % (2**31 - 1)).sum()),
             **self._own_settings,
         }
 
@@ -128,14 +147,19 @@ class Problem:
 
 
 def _milliseconds(workload: Workload, graph: Graph, mode: str, iters: int, warmup: int) -> float:
-    call = timed_call(workload, graph, mode)
-    if graph.device.type != "cuda":
-        return measure_time(call, graph.device, iters=iters, warmup=warmup).median
+    return milliseconds_of(timed_call(workload, graph, mode), graph.device, iters, warmup)
+
+
+def milliseconds_of(
+    call: Callable[[], object], device: torch.device, iters: int, warmup: int
+) -> float:
+    if device.type != "cuda":
+        return measure_time(call, device, iters=iters, warmup=warmup).median
     # Settings change the kernels. On a small graph, launch cost would hide that in its jitter.
     for _ in range(warmup):
         call()
     sets = range(math.ceil(iters / _CALLS_IN_A_DEVICE_TIME))
-    return statistics.median(measure_device_time(call, graph.device) for _ in sets)
+    return statistics.median(measure_device_time(call, device) for _ in sets)
 
 
 def _visible_edges(graph: Graph) -> Tensor:

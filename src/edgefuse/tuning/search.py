@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from edgefuse.errors import InputError, is_out_of_memory
-from edgefuse.tuning.problem import Problem
+from edgefuse.tuning.problem import Tunable
 from edgefuse.tuning.race import Duel, race
 from edgefuse.tuning.result import Trial, TuningError, TuningResult, spell
 from edgefuse.tuning.space import Point, Space, split
@@ -58,7 +58,7 @@ def count_trials(space: Space, asked: int | None, *, is_grid: bool) -> int:
     return int(space.size)
 
 
-def search(problem: Problem, plan: Plan, progress: Progress = lambda *_: None) -> TuningResult:
+def search(problem: Tunable, plan: Plan, progress: Progress = lambda *_: None) -> TuningResult:
     problem.verify({})  # a backend that cannot run this at all says why
     identity = problem.identity() | {"optimized": plan.optimized}
     time = functools.partial(
@@ -86,7 +86,7 @@ def search(problem: Problem, plan: Plan, progress: Progress = lambda *_: None) -
     )
 
 
-def _run_trials(problem: Problem, plan: Plan, study: Study, progress: Progress) -> None:
+def _run_trials(problem: Tunable, plan: Plan, study: Study, progress: Progress) -> None:
     def measure(point: Point) -> Trial:
         return _attempt(
             problem,
@@ -110,7 +110,7 @@ def _run_trials(problem: Problem, plan: Plan, study: Study, progress: Progress) 
         progress(len(study.trials), total, study.trials[-1])
 
 
-def _attempt(problem: Problem, point: Point, time: Callable[[], float] = lambda: 0.0) -> Trial:
+def _attempt(problem: Tunable, point: Point, time: Callable[[], float] = lambda: 0.0) -> Trial:
     """One point that is wrong, or cannot run, must not end the search."""
     try:
         problem.verify(point)
@@ -123,7 +123,7 @@ def _attempt(problem: Problem, point: Point, time: Callable[[], float] = lambda:
     return Trial(point, None, reason or "failed")
 
 
-def _finalists(problem: Problem, study: Study) -> list[Point]:
+def _finalists(problem: Tunable, study: Study) -> list[Point]:
     """The fastest points, checked again: their trials may be from another process and build."""
     finalists: list[Point] = []
     failures = [trial for trial in study.trials if trial.failure]
@@ -167,7 +167,7 @@ def _changes(space: Space, point: Point) -> Point:
 
 
 def _update_store(
-    problem: Problem, space: Space, best: Point, duel: Duel, time: Timer
+    problem: Tunable, space: Space, best: Point, duel: Duel, time: Timer
 ) -> Path | None:
     settings, of_graph = split(problem.task.backend, _changes(space, best))
     # `auto` does not rearrange a graph, so the backend's settings must win without that.
@@ -187,7 +187,7 @@ def _update_store(
     return _save(problem, settings, duel) if is_gain else None
 
 
-def _save(problem: Problem, settings: Point, duel: Duel | None) -> Path | None:
+def _save(problem: Tunable, settings: Point, duel: Duel | None) -> Path | None:
     evidence = {"speedup": round(duel.speedup, 3)} if duel else {}
     try:
         return save_winner(problem.task, problem.graph, settings, evidence)

@@ -135,28 +135,27 @@ OPERATIONS = {
 }
 
 
-def stages_of(workload: Workload, graph: Any, mode: str) -> list[Stage]:
-    """One iteration of ``mode``. Making it runs the work once, which builds kernels and plans.
+def stages_of(workload: Workload, graph: Any, mode: str, *, primed: bool = True) -> list[Stage]:
+    """One iteration of ``mode``. If ``primed``, it has run once, and built kernels and plans.
 
     "backward" has two stages, because each backward pass needs a forward pass of its own: a
     retained autograd graph would never free what it saved, as it does in training.
     """
-    if mode == "forward":
-        infer = torch.no_grad()(lambda _: workload.forward(graph))
-        infer(None)
-        return [infer]
-
-    leaves = workload.leaves()
-    out = workload.forward(graph)
-    out_grad = torch.randn_like(out)
-    torch.autograd.grad(out, leaves, out_grad)
+    leaves, out_grad = workload.leaves(), list[Tensor]()
 
     def backward(out: Tensor) -> None:
+        if not out_grad:
+            out_grad.append(torch.randn_like(out))
         torch.autograd.grad(out, leaves, out_grad)
 
-    if mode == "backward":
-        return [lambda _: workload.forward(graph), backward]
-    return [lambda _: backward(workload.forward(graph))]
+    stages: list[Stage] = [lambda _: backward(workload.forward(graph))]
+    if mode == "forward":
+        stages = [torch.no_grad()(lambda _: workload.forward(graph))]
+    elif mode == "backward":
+        stages = [lambda _: workload.forward(graph), backward]
+    if primed:
+        run_stages(stages)
+    return stages
 
 
 def timed_call(workload: Workload, graph: Graph, mode: str) -> Callable[[], object]:

@@ -232,3 +232,15 @@ def test_a_mistake_in_the_flags_is_one_line(flags, message, capsys, clock):
     assert main([*SMALL, *flags]) == 2
     assert message in error_line(capsys)
     assert not clock.calls
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_turbo_gnns_own_settings_are_translated_or_named(capsys):
+    space = optuna_file("""
+        parameters:
+          edges_per_block_heavy_nodes: {type: int, low: 60, high: 130}
+          warps_per_block: {type: categorical, choices: [1, 2]}
+    """)
+    trials = autotune(*SMALL, *space)["trials"]
+    assert [trial["config"] for trial in trials] == [{"chunk_size": 64}, {"chunk_size": 128}]
+    assert "no effect, as turbo-gnn's own: warps_per_block" in capsys.readouterr().err

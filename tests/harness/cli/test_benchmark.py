@@ -8,6 +8,7 @@ import torch
 from edgefuse.backends import BackendError
 from edgefuse.harness.bench.runner import Benchmark
 from edgefuse.harness.cli.benchmark import main
+from edgefuse.harness.models.convs import Reduction
 
 QUICK = ["--iters", "3", "--warmup", "1"]
 
@@ -128,3 +129,11 @@ def test_a_mistake_gives_one_line(flags, message, capsys):
     assert main(flags.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_exact_iters_makes_no_other_call(monkeypatch):
+    calls, forward = [], Reduction.forward
+    monkeypatch.setattr(Reduction, "forward", lambda *args: calls.append(1) or forward(*args))
+    result = benchmark("--num-nodes", "50", "--mode", "train", "--exact-iters")
+    assert len(calls) == 3 + 1
+    assert (result["memory"], result["relative_error"], result["checked_edges"]) == (None, None, 0)

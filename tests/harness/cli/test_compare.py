@@ -94,7 +94,7 @@ def test_the_launcher_runs_the_default_sweep(monkeypatch):
     rows = read_rows("runs/compare/results.csv")
     ours = "cuda" if torch.cuda.is_available() else "cpu"
     assert {(row["backend"], row["ran"], row["status"]) for row in rows} == {
-        (name, name, "ok") for name in (ours, "pyg", "torch_native")
+        (name, name, "ok") for name in (ours, "pyg", "pyg_sparse", "torch_native")
     }
     assert Path("runs/compare/results.html").is_file()
 
@@ -129,7 +129,7 @@ def test_a_sweep_with_every_key(device, probe):
         f"--device {0 if device == 'cuda' else 'cpu'}",
     )
     assert list(rows[0])[:13] == LISTED_COLUMNS.split()
-    assert len(rows) == 2 * 3 * 2 * (2 + 1 + 2)
+    assert len(rows) == 2 * 2 * 2 * (2 + 1 + 2)  # the two undirected modes are one case
     keys = ("backend", "feature_dim", "tile", "huge_degree_threshold_quantile")
     assert {tuple(row[key] for key in keys) for row in rows} == {
         (device, "8", "", "0.9"),
@@ -214,7 +214,10 @@ def test_a_backend_with_no_backward_pass_keeps_its_forward_figures(probe, capsys
 
 
 def test_heads_that_do_not_divide_the_width_are_unsupported_and_no_error():
-    rows = compare("params_grid: {feature_dim: 8, heads: [3, 4]}\n" + SMALL, "--conv_type gt gcn")
+    rows = compare(
+        "params_grid: {feature_dim: 8, heads: [3, 4]}\n" + SMALL,
+        "--conv_type gt gcn --backends pyg",
+    )
     cases = {(row["conv_type"], row["heads"], row["status"]) for row in rows}
     assert cases == {("gt", "3", "unsupported"), ("gt", "4", "ok"), ("gcn", "1", "ok")}
 
@@ -243,7 +246,7 @@ def test_finished_rows_are_on_disk_and_ctrl_c_still_writes_the_page(monkeypatch)
         return measure(self, backend, **options)
 
     monkeypatch.setattr(Benchmark, "measure", interrupt_third)
-    assert len(compare(SMALL, status=130)) == 2
+    assert len(compare(SMALL, "--backends pyg torch_native", status=130)) == 2
     assert on_disk == [0, 1, 2]
     assert "2 of 3 planned" in Path("out.html").read_text()
 
@@ -360,3 +363,40 @@ def test_undirected_replaces_the_graph_modes_of_a_file_with_control_codes_in_its
     rows = csv.DictReader(Path("u.csv").read_text().splitlines())
     assert {(row["graph_mode"], row["num_edges"]) for row in rows} == {("undirected", "7")}
     assert "\x1b" not in "".join(capsys.readouterr())
+
+
+def test_turbo_gnns_settings_are_translated_or_named_and_each_case_is_planned_once(capsys):
+    Path("theirs.yaml").write_text("""
+        params_grid:
+          all: {feature_dim: [32], average_heads: [true, false]}
+          cuda:
+            warps_per_block: [2, 8]
+            forward_light_warps: [1, 2]
+            edges_per_block_heavy_nodes: [64, 1024, 4096]
+            features_per_block: [32, 128]
+        kernel_related_kwargs:
+          cuda: {huge_degree_threshold_quantile: [-1, none]}
+        datasets:
+          dirs: {graphland_remaining: {all: true}, main: {choices: [web-fraud, reddit]}}
+    """)
+    sweep = load_sweep("theirs.yaml")
+    trials = plan_trials(sweep, ["min_aggr"], ["cuda", "pyg"])
+    expected = [{"chunk_size": c, "strip_bytes": s} for c in (64, 1024) for s in (128, 512)]
+    assert [trial.backend_settings for trial in trials] == [*expected, {}]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert warning.endswith("average_heads, warps_per_block, forward_light_warps")
+    names = [source.name for source in sweep_sources(sweep)]
+    assert names == ["artnet-exp", "city-roads-L", "pokec-regions", "web-fraud", "reddit"]
+
+
+@pytest.mark.parametrize("mode", ["aggr", "layer"])
+def test_pygs_sparse_path_is_checked_like_any_peer(mode):
+    """The random graph has repeated edges."""
+    Path("sweep.yaml").write_text(f"{SMALL}params_grid: {{feature_dim: 8}}")
+    convs = ["gcn", "mean_aggr", "max_aggr", "sage", "gin", "gat"]
+    flags = ["--conv_type", *convs, "--backends", "pyg_sparse", "--mode", mode, "--device", "cpu"]
+    flags += ["--graph_mode", "directed", "--conv_params_grid", "sweep.yaml", "--out", "r.csv"]
+    assert main([*flags, *QUICK]) == 0
+    rows = csv.DictReader(Path("r.csv").read_text().splitlines())
+    states = [row["status"] for row in rows if row["backend"] == "pyg_sparse"]
+    assert states == ["ok"] * 5 + ["unsupported"]

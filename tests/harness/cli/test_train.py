@@ -505,3 +505,12 @@ def test_the_default_model_takes_edges_listed_once_to_be_undirected(extra):
     assert run("listed", undirected=False)[1] is False
     assert run("directed", [(1, 0)])[1] is None
     assert run("other model", (), *small_model())[1] is None
+
+
+def test_a_config_that_asks_for_cuda_runs_with_no_gpu_but_a_flag_does_not(
+    small, monkeypatch, capsys
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    train(*small, *settings(1, device="cuda"), out="run")
+    assert "there is no GPU; using the CPU" in error_line(capsys)
+    assert main([*small, "--device", "cuda"]) == 2

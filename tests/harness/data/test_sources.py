@@ -9,17 +9,23 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from support.own_models import own
 from support.processes import run_python
+from support.training import train, write_yaml
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
 
 from edgefuse.errors import InputError
+from edgefuse.graph import Graph
 from edgefuse.harness.config.dataset import DatasetConfig, DatasetSettings
+from edgefuse.harness.data.graph_task import prepare_graph_task
 from edgefuse.harness.data.libraries.ogb import OGB_NAMES
 from edgefuse.harness.data.libraries.pyg import is_pyg_name
+from edgefuse.harness.data.link_task import prepare_link_task
 from edgefuse.harness.data.sources import dataset_config, load_data
 from edgefuse.harness.data.splits import num_splits
 from edgefuse.harness.data.task import prepare_task
+from edgefuse.harness.training import experiment
 from edgefuse.library_imports import import_dgl
 from edgefuse.resources import resource_dir
 
@@ -218,6 +224,10 @@ def save_arxiv(folder):
         "split/time/valid": [5],
         "split/time/test": [7, 11],
     }
+    save_ogb_tables(folder, tables)
+
+
+def save_ogb_tables(folder, tables):
     for name, rows in tables.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         pd.DataFrame(rows).to_csv(folder / f"{name}.csv.gz", header=False, index=False)
@@ -247,6 +257,85 @@ def test_ogb_does_not_delete_an_incomplete_folder(tmp_path):
     with pytest.raises(InputError, match="is incomplete"):
         load_data(DatasetSettings(name="arxiv", source="ogbn"))
     assert (raw / "edge.csv.gz").exists()
+
+
+@needs("ogb")
+def test_ogbs_links_keep_their_split_and_no_held_out_pair_carries_messages(tmp_path, caplog):
+    folder = tmp_path / "data" / "ogbl_ddi"
+    sizes = {"raw/num-node-list": [12], "raw/num-edge-list": [11]}
+    save_ogb_tables(folder, {"raw/edge": PATH_EDGES, **sizes})
+    (folder / "split/target").mkdir(parents=True)
+    parts = {"train": PATH_EDGES, "valid": [[0, 5]], "test": [[1, 0], [2, 9]]}
+    for part, edges in parts.items():
+        content = {"edge": np.array(edges), "edge_neg": np.array([[3, 7], [4, 8], [5, 9]])}
+        torch.save(content, folder / f"split/target/{part}.pt")
+
+    settings = DatasetSettings(name="ogbl-ddi", task="link_prediction", self_loops=False)
+    task = prepare_link_task(load_data(settings), settings, torch.device("cpu"))
+    assert (task.metric, task.links["test"].T.tolist()) == ("hits_at_20", parts["test"])
+    assert task.non_links["val"].T.tolist() == [[3, 7], [4, 8], [5, 9]]
+    assert (task.graph.num_edges, int(task.edge_tensors["edge_index"].min())) == (20, 1)
+    assert "2 training edge(s) join a held-out pair" in caplog.text
+    with pytest.raises(InputError, match=r"needs dataset\.task: link_prediction"):
+        load_data(DatasetSettings(name="ogbl-ddi"))
+
+
+@needs("ogb")
+def test_ogbs_molecules_train_one_hot_or_as_codes(tmp_path, monkeypatch):
+    monkeypatch.setattr(experiment, "plot_curves", lambda *_: None)
+    tables = {
+        "raw/edge": [[0, 1], [1, 2]] * 8,
+        "raw/num-node-list": [3] * 8,
+        "raw/num-edge-list": [2] * 8,
+        "raw/node-feat": np.arange(48).reshape(24, 2) % 3,
+        "raw/edge-feat": np.arange(16) % 2,
+        "raw/graph-label": np.arange(8) % 2,
+        "split/scaffold/train": [0, 1, 2, 3],
+        "split/scaffold/valid": [4, 5],
+        "split/scaffold/test": [6, 7],
+    }
+    save_ogb_tables(tmp_path / "data" / "ogbg_molhiv", tables)
+    keys = {"name": "ogbg-molhiv", "task": "graph_classification"}
+    settings = DatasetSettings(**keys)
+    task = prepare_graph_task(load_data(settings), settings, torch.device("cpu"))
+    batch = task.batch(task.nodes["test"])
+    assert (task.metric, task.nodes["test"].tolist()) == ("roc_auc", [6, 7])
+    assert batch.x[0].tolist() == [1, 0, 0, 0, 1, 0]
+    assert batch.edge_attr[:7].tolist() == [[1, 0]] * 2 + [[0, 1]] * 2 + [[0, 0]] * 3
+
+    flags = ["--dataset", write_yaml("hiv.yaml", dataset=keys), "--set", "epochs=1"]
+    assert "test_roc_auc" in train(*flags, "--model", "torch_geometric.nn:GAT", out="one_hot")
+    assert "test_roc_auc" in train(*flags, "encode_features=false", *own("Molecules"), out="codes")
+
+
+def test_a_pyg_loader_with_a_split_argument_is_asked_for_each_part(monkeypatch):
+    def loader(root, split="train"):
+        count = {"train": 3, "val": 1, "test": 2}[split]
+        return [Data(torch.ones(2, 1), torch.tensor([[0], [1]]), y=torch.tensor([count]))] * count
+
+    monkeypatch.setattr("torch_geometric.datasets.ZINC", loader)
+    graphs = load_data(DatasetSettings(name="zinc", task="graph_regression")).graphs
+    labels = [
+        graphs.y[graphs[f"{part}_mask"]].flatten().tolist() for part in ("train", "val", "test")
+    ]
+    assert labels == [[3, 3, 3], [1], [2, 2]]
+
+
+@needs("dgl")
+def test_a_dgl_graph_or_block_becomes_a_graph_with_its_edges_in_order():
+    dgl, ends = import_dgl(), ([3, 0, 3, 1], [0, 1, 0, 1])
+    whole = dgl.graph(ends, num_nodes=5)
+    block = dgl.create_block(ends, num_src_nodes=6, num_dst_nodes=2)
+    typed = dgl.heterograph({("a", "to", "b"): ends, ("b", "to", "a"): ([0], [0])})
+    cases = (whole, 5, 5), (whole.int().formats("csc"), 5, 5), (block, 6, 2)
+    for source, *sizes in (*cases, (typed["a", "to", "b"], 4, 2)):
+        graph = Graph.from_dgl(source)
+        assert [graph.num_src, graph.num_dst] == sizes
+        assert tuple(end.tolist() for end in graph.endpoints()) == ends
+    with pytest.raises(ValueError, match="has 2 edge types"):
+        Graph.from_dgl(typed)
+    with pytest.raises(TypeError, match="must be a DGLGraph"):
+        Graph.from_dgl(ends)
 
 
 @needs("dgl")

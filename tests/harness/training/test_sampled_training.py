@@ -65,7 +65,7 @@ def test_every_layer_is_exact_at_full_fan_out_and_layer_by_layer(
     expected = model(neighbourhood(task.graph, task.edge_weights), task.features)
     loader = sampled.build_loader(task, TrainingSettings(num_neighbors=[-1, -1], batch_size=16))
     (batch,) = loader
-    out = sampled._BatchModel(model, 0.0, loader.device)(batch)
+    out = sampled._seed_outputs(model, batch, 0.0)
     torch.testing.assert_close(out, expected[batch.n_id[:10]])
     torch.testing.assert_close(sampled.predict_by_layer(model, loader, use_amp=False), expected)
 

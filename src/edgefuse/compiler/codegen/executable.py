@@ -9,6 +9,7 @@ from operator import methodcaller
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from edgefuse.compiler import interpreter, ir
 from edgefuse.compiler.codegen.chains import Chip
@@ -27,6 +28,9 @@ Launchers = dict[Step, Launcher | ChainLauncher]
 
 class Executable:
     """`results` are lowered nodes. Each comes back in new memory, as [rows, size] or [size]."""
+
+    label: str | None = None
+    """The name of its spans in a profile. Without one it has none."""
 
     def __init__(
         self, results: Sequence[Buffer], real: torch.dtype, chip: Chip | None = None
@@ -103,6 +107,12 @@ class Executable:
         ]
 
     def run(self, arguments: Arguments) -> list[Tensor]:
+        if self.label is None:
+            return self._run(arguments)
+        with record_function(self.label):
+            return self._run(arguments)
+
+    def _run(self, arguments: Arguments) -> list[Tensor]:
         launchers = self.launchers(arguments.graphs[0].device)
         if launchers is None:
             return self.interpret(arguments)

@@ -2,14 +2,16 @@
 
 import abc
 import functools
+import hashlib
 import struct
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from edgefuse.backends.tuned import stored_settings
 from edgefuse.compiler.codegen.binding import Binding, Extent, Tasks
 from edgefuse.compiler.codegen.emit import Emitter
 from edgefuse.compiler.codegen.emit_cpu import CpuEmitter
@@ -26,6 +28,10 @@ _ROUNDS, _ROUNDS_WITH_TOTALS = 2, 4
 _BUSY_THREADS = 2**18
 _MOST_TOTALS = 2**14
 """Tasks, since each writes a row."""
+SETTINGS = ("chunk_size", "block_work")
+"""Those of the backends that a pass over a plan follows too."""
+OBSERVERS: list[Callable[["Launcher", Arguments, dict[Buffer, Tensor]], None]] = []
+"""Are shown each pass over a plan before it runs, so that the tuner can run it again."""
 
 
 @functools.cache
@@ -48,10 +54,12 @@ class Launcher(abc.ABC):
     emitter_class: Callable[[Kernel], Emitter]
 
     def __init__(self, work: Pass, real: torch.dtype, device: torch.device) -> None:
-        self.work, self.device = work, device
+        self.work, self.device, self._backend = work, device, device.type
         self.kernel = Kernel(work, real)
         self.emitter: Any = self.emitter_class(self.kernel)
         self.source = self.emitter.source()
+        self.name = f"generated-{hashlib.sha256(self.source.encode()).hexdigest()[:12]}"
+        self._row = torch.empty(0, 1, 1, dtype=real, device="meta")  # its name tells the widths
         self._binding = Binding(self.emitter, device)
         self._add_rows: Callable[[Tensor], Tensor] = functools.partial(torch.sum, dim=0)
 
@@ -59,21 +67,32 @@ class Launcher(abc.ABC):
     def build(self) -> None: ...
 
     @abc.abstractmethod
-    def tasks(self, count: int, num_slots: int) -> Tasks:
-        """For `count` edges, rows, or items."""
+    def tasks(self, count: int, num_slots: int, work: float = 1) -> Tasks:
+        """For `count` edges, rows, or items. `work` scales a GPU task's share of them."""
 
     @abc.abstractmethod
     def launch(self, arguments: bytes, tasks: Tasks) -> None: ...
 
-    def __call__(self, arguments: Arguments, memory: dict[Buffer, Tensor]) -> None:
-        """Adds its results to `memory`."""
+    def __call__(
+        self,
+        arguments: Arguments,
+        memory: dict[Buffer, Tensor],
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Adds its results to `memory`. `settings` stand in for those that the tuner has stored."""
         if self.work.ids is None:
             extent = Extent(arguments.shape(self.work.like)[0])
         else:
-            plan = arguments.graphs[self.work.ids]._rows().plan
+            for observer in OBSERVERS:
+                observer(self, arguments, memory)
+            graph = arguments.graphs[self.work.ids]
+            if settings is None:
+                settings = stored_settings(self._backend, graph, self.name, self._row)
+            plan = graph._rows(settings.get("chunk_size")).plan
             count = plan.num_items
             extent = Extent(count, min(2 * plan.num_edges // plan.chunk, count), plan)
-        tasks = self.tasks(extent.length, extent.num_slots)
+        work = settings.get("block_work", 1) if settings else 1
+        tasks = self.tasks(extent.length, extent.num_slots, work)
         bound = self._binding(arguments, memory, extent, tasks)
         self.launch(bound.packed, tasks)
         self._binding.add_totals(bound, memory, self._add_rows)
@@ -85,7 +104,7 @@ class CpuLauncher(Launcher):
     def build(self) -> None:
         self._entry = generated.load_cpu(self.source)
 
-    def tasks(self, count: int, num_slots: int) -> Tasks:
+    def tasks(self, count: int, num_slots: int, work: float = 1) -> Tasks:
         size = 256 if self.work.like.kind is Kind.EDGE else 64
         return Tasks(-(-count // size), -(-num_slots // size))
 
@@ -119,12 +138,13 @@ class CudaLauncher(Launcher):
         if self.work.totals:
             self._add_rows = RowAdder(self.device)
 
-    def tasks(self, count: int, num_slots: int) -> Tasks:
+    def tasks(self, count: int, num_slots: int, work: float = 1) -> Tasks:
         groups, is_over_edges = self._groups, self.work.like.kind is Kind.EDGE
         longest = (_ROUNDS_WITH_TOTALS if self.work.totals else _ROUNDS) * (
             8 if is_over_edges else 1
         )
         rounds = min(count * self.emitter.lanes * self.emitter.strips // _BUSY_THREADS + 1, longest)
+        rounds = max(round(rounds * work), 1)
         wanted = [-(-count // rounds), -(-num_slots // 4)]
         if self.work.totals:
             wanted = [min(each, _MOST_TOTALS) for each in wanted]

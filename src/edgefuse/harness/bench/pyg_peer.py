@@ -1,43 +1,49 @@
-"""A workload as PyG's users run it, on an ``edge_index``, with none of edgefuse's code in a call.
+"""A workload as PyG's users run it, with none of edgefuse's code in a call.
 
 The ``pyg`` backend computes the same numbers, but behind edgefuse's argument checks and dispatch,
 whose time on the host would be charged to PyG.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu
+from torch.nn.functional import leaky_relu, pad
 from torch_geometric import nn as pyg
-from torch_geometric.utils import degree, scatter, softmax
+from torch_geometric.utils import degree, scatter, softmax, spmm
 
-from edgefuse.harness.bench.workload import REDUCTIONS
+from edgefuse.harness.bench.workload import ATTENTIONS, REDUCTIONS
 from edgefuse.tuning.workload import DEGREE_POWERS, Case, Workload
 
-EAGER, COMPILED = "pyg", "pyg_compiled"
+EAGER, COMPILED, SPARSE = "pyg", "pyg_compiled", "pyg_sparse"
+PEERS_ONLY = (COMPILED, SPARSE)
+"""These are no backends."""
 
 
 class Edges(NamedTuple):
+    # An `edge_index`, or the transposed adjacency matrix with the weights in it.
     ids: Tensor
     # The degree norm is computed once, as in `GCNConv(cached=True)`.
     weight: Tensor | None
 
 
 def pyg_workload(
-    case: Case, ours: Workload, edge_index: Tensor, *, compiled: bool
+    case: Case, ours: Workload, edge_index: Tensor, peer: str
 ) -> tuple[Workload, Edges]:
     """The same inputs and weights as `ours`, and the graph in the form that it takes."""
     x = ours.inputs[0]
     function: Any
+    if peer == SPARSE and case.conv_type in ATTENTIONS:
+        raise NotImplementedError("PyG's attention has no path for sparse matrices")
     if case.scope == "layer" and (layer := _pyg_layer(ours.function, case)):
         function = layer.to(x.device)
     else:
         function = _AGGREGATIONS[REDUCTIONS.get(case.conv_type, case.conv_type)]
-    if compiled:
+    if peer == COMPILED:
         torch.compiler.reset()  # or a long sweep would reach the limit on recompiling
         function = torch.compile(function, dynamic=False)
 
@@ -48,7 +54,22 @@ def pyg_workload(
             for ends, power in zip(edge_index, DEGREE_POWERS[case.conv_type], strict=True)
         )
         weight = (out_factor * in_factor).to(x.dtype)
+    if peer == SPARSE:
+        values = x.new_ones(edge_index.size(1)) if weight is None else weight
+        edge_index, weight = adjacency_matrix(edge_index, len(x), values), None
     return replace(ours, function=function), Edges(edge_index, weight)
+
+
+def adjacency_matrix(edge_index: Tensor, num_nodes: int, weights: Tensor | None) -> Tensor:
+    """PyG's `adj_t`, as CSR. A repeated edge stays repeated, so that it counts in a mean."""
+    order = (edge_index[1] * num_nodes + edge_index[0]).argsort()
+    offsets = pad(edge_index[1].bincount(minlength=num_nodes).cumsum(0), (1, 0))
+    values = torch.ones(len(order), device=order.device) if weights is None else weights[order]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse ")  # that they are in beta, and not checked
+        return torch.sparse_csr_tensor(
+            offsets, edge_index[0, order], values, (num_nodes, num_nodes)
+        )
 
 
 # The graph operations alone: what `MessagePassing` does in each layer, without its bookkeeping.
@@ -63,6 +84,8 @@ def _destinations(edges: Edges, x: Tensor) -> Tensor:
 
 
 def _reduce(edges: Edges, x: Tensor, reduce: str = "sum") -> Tensor:
+    if edges.ids.layout == torch.sparse_csr:
+        return spmm(edges.ids, x, reduce)
     messages = _sources(edges, x)
     if edges.weight is not None:
         messages = edges.weight.unsqueeze(1) * messages

@@ -42,15 +42,16 @@ def table(results: Mapping[str, Measurement | Failure]) -> Table:
         if isinstance(result, Failure):
             grid.add_row(Text(backend), result.label)
             continue
-        timing, peak_bytes, ran = result.timings[-1], result.peak_bytes[-1], "+".join(result.ran)
+        timing, ran = result.timings[-1], "+".join(result.ran)
+        peak, first_peak = (max(each.peak_bytes, default=0) for each in (result, measured[0]))
         grid.add_row(
             Text(backend if ran == backend else f"{backend} ({ran})"),
             f"{timing.median:.3f}",
             f"{timing.lower_quartile:.3f}–{timing.upper_quartile:.3f}",
-            f"{peak_bytes / MIB:.1f}",
+            f"{peak / MIB:.1f}" if result.peak_bytes else "-",
             _ratio(timing.median, measured[0].timings[-1].median),
-            _ratio(peak_bytes, measured[0].peak_bytes[-1]),
-            f"{result.relative_error:.0e}",
+            _ratio(peak, first_peak),
+            "-" if result.relative_error is None else f"{result.relative_error:.0e}",
         )
     return grid
 
@@ -66,6 +67,7 @@ def as_json(
     *,
     iters: int,
     warmup: int,
+    checked_edges: int,
 ) -> dict[str, Any]:
     """The first backend's figures are at the top level, and every backend's under ``results``."""
     graph = benchmark.graph
@@ -79,7 +81,7 @@ def as_json(
         "dataset": dataset,
         "num_nodes": graph.num_dst,
         "num_edges": graph.num_edges,
-        "checked_edges": benchmark.check.checked_edges,
+        "checked_edges": checked_edges,
         "device": str(graph.device),
         "gpu_name": gpu_name(graph.device),
         "threads": torch.get_num_threads(),
@@ -99,6 +101,6 @@ def _row(backend: str, result: Measurement | Failure) -> dict[str, Any]:
         "ran": result.ran,
         "ms_per_iter": timing.median,
         "ms_quartiles": [timing.lower_quartile, timing.upper_quartile],
-        "memory": result.peak_bytes[-1] / MIB,
+        "memory": result.peak_bytes[-1] / MIB if result.peak_bytes else None,
         "relative_error": result.relative_error,
     }

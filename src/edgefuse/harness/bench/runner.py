@@ -29,7 +29,7 @@ class Measurement:
     # For each stage of the mode. A peak counts from the start of the first stage.
     timings: list[Timing]
     peak_bytes: list[int]
-    relative_error: float
+    relative_error: float | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Failure:
 
 
 def contender_names() -> list[str]:
-    return ["auto", *backend_names(), pyg_peer.COMPILED]
+    return ["auto", *backend_names(), *pyg_peer.PEERS_ONLY]
 
 
 def check_contender(name: str) -> str:
@@ -52,7 +52,7 @@ def check_contender(name: str) -> str:
 def caveats_of(backend: str) -> frozenset[str]:
     try:
         return get_backend(backend).caveats
-    except BackendError:  # "auto", compiled PyG, or a plug-in that did not load
+    except BackendError:  # "auto", PyG's own code, or a plug-in that did not load
         return frozenset()
 
 
@@ -81,11 +81,13 @@ def _classify(error: Exception) -> Failure:
 
 
 class Benchmark:
-    def __init__(self, case: Case, graph: Graph) -> None:
-        self.case, self.graph = case, graph
+    def __init__(self, case: Case, graph: Graph, *, only_timed: bool = False) -> None:
+        """With `only_timed`, no call is made to check a result or to measure memory."""
+        self.case, self.graph, self._only_timed = case, graph, only_timed
         self._edge_index = torch.stack(graph.endpoints())
         self._workload = build_workload(case, graph.num_dst, graph.device)
-        self.check = ResultCheck(case, self._workload, self._edge_index, graph.num_dst)
+        if not only_timed:
+            self.check = ResultCheck(case, self._workload, self._edge_index, graph.num_dst)
 
     def measure(
         self, backend: str, *, iters: int, warmup: int, settings: dict[str, Any] | None = None
@@ -94,7 +96,8 @@ class Benchmark:
             return Failure("unavailable", reason)
 
         def work() -> Measurement | Failure:
-            with use_backend("auto" if backend == pyg_peer.COMPILED else backend, **settings or {}):
+            chosen = "auto" if backend in pyg_peer.PEERS_ONLY else backend
+            with use_backend(chosen, **settings or {}):
                 return self._measure(backend, iters, warmup)
 
         return attempt(work, self.graph.device)
@@ -102,10 +105,13 @@ class Benchmark:
     def _measure(self, backend: str, iters: int, warmup: int) -> Measurement | Failure:
         workload, device = self._workload, self.graph.device
         graph: Any = self.graph
-        if backend in (pyg_peer.EAGER, pyg_peer.COMPILED):
-            workload, graph = pyg_peer.pyg_workload(
-                self.case, workload, self._edge_index, compiled=backend == pyg_peer.COMPILED
-            )
+        if backend in (pyg_peer.EAGER, *pyg_peer.PEERS_ONLY):
+            workload, graph = pyg_peer.pyg_workload(self.case, workload, self._edge_index, backend)
+        if self._only_timed:
+            with record_backends() as ran:
+                stages = stages_of(workload, graph, self.case.mode, primed=False)
+                timings = measure_stages(stages, device, iters=iters, warmup=warmup)
+            return Measurement(sorted(ran) or [backend], timings, [], None)
         with record_backends() as ran:
             error = self.check.relative_error(workload, graph)
         caveats = {caveat for name in ran or [pyg_peer.EAGER] for caveat in caveats_of(name)}
@@ -122,7 +128,7 @@ class Benchmark:
 
 
 def _unavailable_reason(backend: str) -> str | None:
-    if backend in ("auto", pyg_peer.COMPILED):
+    if backend in ("auto", *pyg_peer.PEERS_ONLY):
         return None
     try:
         return get_backend(backend).unavailable_reason()

@@ -6,9 +6,9 @@ import jinja2
 
 
 def html_environment(folder: Path) -> jinja2.Environment:
-    """For the templates in `folder`. It escapes all text, and an unknown name is an error."""
+    """For those in `folder` and the shared style. Text is escaped, and an unknown name raises."""
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder),
+        loader=jinja2.FileSystemLoader([folder, Path(__file__).parent]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

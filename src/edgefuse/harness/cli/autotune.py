@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None, *, search: str = "tpe") -> int:
     """`search` is the kind that runs if no flag asks for one."""
     parser = Parser("gnn-autotune", __doc__)
     add = parser.add_argument
+    flags.add_model_flags(parser, "tune each kernel in a training step of this")
     add("--conv-type", "--layer", default="gcn", help="conv type")
     add("--backend", default="auto", help="gnn-info lists them; auto is our kernels")
     flags.add_graph_flags(parser)
@@ -34,12 +35,21 @@ def main(argv: Sequence[str] | None = None, *, search: str = "tpe") -> int:
     add("--study", type=user_path, help="SQLite file of the trials (default: one in the cache)")
     add("--plot", type=user_path, help="(default: beside --json-out, or in runs/autotune)")
     add("--json-out", type=user_path, help="also write the result here; an earlier file is kept")
-    return parser.run(partial(_autotune, default_search=search), argv)
+    return parser.run(partial(_autotune, parser, default_search=search), argv)
 
 
-def _autotune(args: argparse.Namespace, default_search: str) -> int:
+def _autotune(parser: Parser, args: argparse.Namespace, default_search: str) -> int:
     if find_spec("optuna") is None:
         raise InputError("missing optuna; run: pip install optuna")
+    if args.model is not None:
+        of_layers = ["conv_type", "backend", "in_ch", "out_ch", "mode", "optuna_config"]
+        of_layers += ["param_space", "search", "no_optimize", "plot"]
+        configs = flags.read_step_configs(parser, args, of_layers)
+
+        from edgefuse.harness.tuning.model import autotune_model
+
+        return autotune_model(configs, args)
+    flags.refuse_flags(parser, args, ("config", "set"), "needs --model")
     args.conv_type = check_conv_type(args.conv_type)
     from edgefuse.harness.tuning.command import autotune
 

@@ -4,11 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from edgefuse.choices import GRAPH_MODES
 from edgefuse.harness.cli import flags
 from edgefuse.harness.cli.command import Parser, check_conv_type
 from edgefuse.harness.outputs import user_path
 
-_PEERS = ("pyg", "torch_native")
+_PEERS = ("pyg", "pyg_sparse", "torch_native")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--backends",
         nargs="+",
         action="extend",
-        help=f"the target's peers: backends, or pyg_compiled (default: {' '.join(_PEERS)})",
+        help=f"peers: backends, pyg_compiled or pyg_sparse (default: {' '.join(_PEERS)})",
     )
     add("--target-backend", help="what the others are set against (default: cuda; on a CPU, cpu)")
     add(
@@ -40,7 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         default="aggr",
         help="the aggregation alone, or the whole layer",
     )
-    add("--undirected", action="store_true", help="in place of the sweep's graph_modes")
+    graph_mode = parser.add_mutually_exclusive_group().add_argument
+    graph_mode("--graph-mode", choices=GRAPH_MODES, help="in place of the sweep's graph_modes")
+    graph_mode(
+        "--undirected",
+        dest="graph_mode",
+        action="store_const",
+        const="undirected",
+        help="that graph mode",
+    )
     add("--amp", choices=["none", "bf16", "fp16"], help="in place of the sweep's precisions")
     flags.add_timing_flags(parser, iters=20, warmup=3)
     add(

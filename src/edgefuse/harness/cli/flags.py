@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from edgefuse.harness.config.model import ModelConfig
     from edgefuse.harness.config.overrides import Override
     from edgefuse.harness.config.training import TrainingConfig
+    from edgefuse.harness.training.configs import Configs
 
 MAX_SEED = 2**32 - 1
 MODEL_HELP = "model config, or your own class as file.py:Name or package.module:Name"
@@ -149,3 +150,39 @@ def add_timing_flags(parser: Parser, *, iters: int, warmup: int) -> None:
     add("--iters", type=integer(1, 10**6), default=iters, help="timed calls")
     add("--warmup", type=integer(0, 10**6), default=warmup, help="untimed calls before them")
     add("--device", default="auto", help="auto, cpu, or a CUDA index")
+
+
+def add_model_flags(parser: Parser, purpose: str) -> None:
+    """For the commands that time kernels, where they take a whole model instead."""
+    add = parser.add_argument
+    add("--model", help=f"{purpose} {MODEL_HELP}")
+    add("--config", action="append", help="with --model, training configs (default: default)")
+    add_set_flag(parser)
+
+
+def refuse_flags(parser: Parser, args: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    for name in names:
+        if getattr(args, name) != parser.get_default(name):
+            raise InputError(f"--{name.replace('_', '-')} {why}")
+
+
+def read_step_configs(
+    parser: Parser, args: argparse.Namespace, of_layers: Iterable[str]
+) -> "Configs":
+    """``of_layers`` are the command's own flags that describe a single layer."""
+    of_layers = (*of_layers, "heads", "num_nodes", "avg_degree")
+    refuse_flags(parser, args, of_layers, "is for a single layer, not for --model")
+    if args.amp == "fp16":
+        raise InputError("--amp: a model trains in fp32 or bf16")
+    unset = {"conv_type": None, "backend": None, "profile": None}
+    device = None if args.device == "auto" else args.device
+    args = argparse.Namespace(**vars(args) | unset | {"device": device})
+    model, training, dataset = read_model(args), read_training(args), read_dataset(args)
+
+    from edgefuse.harness.training.configs import Configs
+
+    return Configs(
+        dataset.with_dataset(self_loops=False) if args.no_self_loops else dataset,
+        model,
+        training.with_training(use_amp=True) if args.amp == "bf16" else training,
+    )

@@ -46,7 +46,10 @@ def _profile(args: argparse.Namespace) -> int:
     profiler = training.profiler
     steps = profiler.cycle * profiler.repeat or max(profiler.cycle, training.training.epochs)
     # The schedule of the learning rate must reach to the last step.
-    training = training.with_training(epochs=max(steps, training.training.epochs), profile=True)
+    # The first step of the user's own model is not traced.
+    training = training.with_training(
+        epochs=max(steps + model.is_own, training.training.epochs), profile=True
+    )
     experiment = Experiment(Configs(dataset, model, training))
     folder = ProfileFolder(Path(out or ProfileFolder.unnamed_path(overwrite=args.overwrite)))
     refuse_overwriting({"--out": folder.files()}, dataset, model, training)

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from edgefuse.choices import GRAPH_MODES
 from edgefuse.errors import InputError
 from edgefuse.harness.config.loader import find_config, load_config
 from edgefuse.harness.config.section import Document, Section, key_error, one_of, with_booleans
 
 ALL_BACKENDS = "all"
 PRECISIONS = ("fp32", "bf16", "fp16")
-GRAPH_MODES = ("directed", "undirected", "undirected_directed_kernel")
 
 
 def _as_list(value: object) -> list[Any]:

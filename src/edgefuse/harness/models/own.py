@@ -154,6 +154,8 @@ def _named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Paramet
 def _construct(
     factory: Callable[..., Any], given: Mapping[str, Any], sizes: Mapping[str, int]
 ) -> nn.Module:
+    if isinstance(factory, type) and not issubclass(factory, nn.Module):
+        raise InputError("must be a subclass of torch.nn.Module")
     parameters = _named_parameters(factory)
     arguments: dict[str, Any] = {
         name: sizes[size]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from edgefuse.harness.config.device import activate_device, gpu_name, select_dev
 from edgefuse.harness.config.versions import package_versions
 from edgefuse.harness.models.importing import import_model
 from edgefuse.harness.training import ranks
+from edgefuse.harness.training.attribution import Attribution
 from edgefuse.harness.training.configs import Configs
 from edgefuse.harness.training.display import say, warn
 from edgefuse.harness.training.loading import Loaded, check_fit, load
@@ -129,7 +130,13 @@ class Experiment:
         write_json(folder.description, self.describe(self.run.configs))
         tracer = Tracer(self.configs.training.profiler, folder.path, self.device)
         trainer = self.run.trainer
-        with tracer.tracing() if ranks.is_main() else nullcontext() as after_step:
+        with ExitStack() as stack:
+            if self.configs.model.is_own:
+                attribution = Attribution(trainer.model.train())
+                stack.enter_context(attribution.watching())
+                next(trainer.steps())
+                attribution.label_kernels()
+            after_step = stack.enter_context(tracer.tracing()) if ranks.is_main() else None
             trainer.train(math.ceil(steps / trainer.steps_per_epoch), after_step)
         say(f"{tracer.table}\ntraces are in {folder.path}; open one in Perfetto or TensorBoard")
 

@@ -6,11 +6,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, schedule
 
+from edgefuse.harness.config.text import printable
 from edgefuse.harness.config.training import ProfilerSettings
+from edgefuse.harness.training.attribution import PREFIX
 from edgefuse.harness.training.stored import replace_file
 
 _TABLE_ROWS = 25
@@ -53,8 +57,27 @@ class Tracer:
             Path(f"{trace}.tmp").unlink(missing_ok=True)
             raise OSError(f"{trace}: could not be written; is the disk full?")
         order = "self_device_time_total" if self._on_gpu else "self_cpu_time_total"
-        self.table = profiler.key_averages().table(sort_by=order, row_limit=_TABLE_ROWS)
+        averages = profiler.key_averages()
+        self.table = averages.table(sort_by=order, row_limit=_TABLE_ROWS)
+        self.table += self._generated_kernels(averages)
         replace_file(self.folder / "operators.txt", lambda file: file.write(self.table.encode()))
+
+    def _generated_kernels(self, averages: Any) -> str:
+        """A GPU's span has the kernels that were launched within the host's of that name."""
+        kind = DeviceType.CUDA if self._on_gpu else DeviceType.CPU
+        spans = [each for each in averages if each.key.startswith(PREFIX)]
+        times = {
+            each.key.removeprefix(PREFIX): each.device_time_total
+            if self._on_gpu
+            else each.cpu_time_total
+            for each in spans
+            if each.device_type == kind
+        }
+        lines = [
+            f"{times[place] / 1e3 / self._settings.active:10.3f}  {printable(place)}\n"
+            for place in sorted(times, key=times.__getitem__, reverse=True)
+        ]
+        return f"\n ms a step  Generated kernels, by their lines\n{''.join(lines)}" if lines else ""
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """One run: a split and a seed, trained into a folder with whatever watches it."""
 
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -68,8 +69,10 @@ class Run:
             )
             self.trainer: Trainer = trainer_type(model, self.task, training)
             self.monitor = monitored_key(self.trainer, configs.dataset.dataset)
+        start = time.perf_counter()
         with record_backends() as ran:
             scores = self.trainer.evaluate("val")  # a backend that cannot run this model says so
+        self.first_pass_seconds = time.perf_counter() - start  # with the kernels that it has built
         if self.monitor not in scores:
             raise InputError(f"training.monitor: {self.monitor} needs both classes in that split")
         self.backends = set(ran) or {configs.model.backend or "auto"}
@@ -80,7 +83,7 @@ class Run:
         keys = ["loss", metric_key(self.task), self.monitor.removeprefix("val_")]
         return list(dict.fromkeys(keys))
 
-    def describe(self) -> str:
+    def describe_data(self) -> str:
         graph = self.task.graph
         nodes, edges, cut = graph.num_dst, graph.num_edges, ""
         if isinstance(graph, PartitionedGraph):
@@ -91,13 +94,15 @@ class Run:
         if isinstance(self.task, LinkTask):
             val, test = (self.task.links[part].size(1) for part in ("val", "test"))
             cut = f", without the {val:,} validation and {test:,} test links"
+        return f"{self.configs.dataset.dataset.name}: {nodes:,} nodes, {edges:,} edges{cut}"
+
+    def describe(self) -> str:
         columns = self.task.record.encoding.describe() if self.task.record else []
         convs = {layer.conv_type for layer in self.configs.model.blocks}
         if self.task.edge_weights and convs & {"min_aggr", "max_aggr"}:
             columns.append("min_aggr and max_aggr take no account of edge weights")
         return "".join(f"{line}\n" for line in columns) + (
-            f"{self.configs.dataset.dataset.name}: {nodes:,} nodes, "
-            f"{edges:,} edges{cut}; backend {'+'.join(sorted(self.backends))} "
+            f"{self.describe_data()}; backend {'+'.join(sorted(self.backends))} "
             f"on {self.trainer.device}{f', {ranks.count()} ranks' if ranks.count() > 1 else ''}"
         )
 

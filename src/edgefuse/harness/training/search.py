@@ -103,9 +103,7 @@ class Search:
 
     def train(self, folder: RunFolder, *, record_snapshots: bool) -> None:
         total = self._space.trials
-        say(
-            f"searching {total} trials, from trial {len(self._trials) + 1}; writing to {folder.path}"
-        )
+        say(f"{len(self._trials)} of {total} trials are done; writing to {folder.path}")
         self._save(folder)
         while (number := len(self._trials)) < total:
             ranks.from_main(lambda: folder.drop_trials(keep=number))
@@ -115,13 +113,13 @@ class Search:
             say(f"trial {number + 1}/{total}  {_describe(trial)}")
         ranks.from_main(folder.drop_trials)
 
-        if (number := self._best()) is None:
+        if (best := self._best()) is None:
             raise InputError(f"no trial finished; the last: {self._trials[-1].failure}")
-        say(f"best: trial {number + 1}  {_describe(self._trials[number])}")
-        experiment = self._experiment(self._trials[number].parameters)
+        say(f"best: trial {best + 1}  {_describe(self._trials[best])}")
+        experiment = self._experiment(self._trials[best].parameters)
         if ranks.from_main(lambda: _keep_if_own(folder, experiment.configs)):
             experiment.prepare_to_resume(folder)
-        _write_configs(folder, self._varied(self.configs, self._trials[number].parameters))
+        _write_configs(folder, self._varied(self.configs, self._trials[best].parameters))
         experiment.train(folder, record_snapshots=record_snapshots)
         say(f"its configs are in {folder.best_configs['model'].parent}")
 

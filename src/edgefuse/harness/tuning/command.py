@@ -9,6 +9,7 @@ from edgefuse.backends import BackendError, get_backend
 from edgefuse.errors import InputError, blame
 from edgefuse.harness.bench.workload import usable_heads
 from edgefuse.harness.config import device as devices
+from edgefuse.harness.config import turbo_gnn
 from edgefuse.harness.config.dataset import GRAPH_SETTINGS
 from edgefuse.harness.config.model import CONV_TYPES
 from edgefuse.harness.config.search import load_optuna_config, load_param_space
@@ -84,6 +85,10 @@ def _read_plan(args: argparse.Namespace, backend: str, default_search: str) -> P
     if is_grid and args.n_trials:
         raise InputError("--n-trials is for TPE; a grid tries every point")
     with blame(origin) if origin else nullcontext():
+        if asked:
+            asked, idle = turbo_gnn.translate(asked, get_backend(backend).settings)
+            turbo_gnn.note_idle(idle, str(origin))
+            asked = asked or None  # with nothing left, all that the backend has
         space = build_space(backend, asked, GRAPH_SETTINGS)
         trials = count_trials(space, args.n_trials, is_grid=is_grid)
     store, optimize = not args.no_store, not args.no_optimize

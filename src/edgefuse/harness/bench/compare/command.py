@@ -73,11 +73,14 @@ def _plan(args: argparse.Namespace) -> Comparison:
     configs = (source.config for source in sources)
     refuse_overwriting({"--out": _output_paths(args.out)}, sweep, *configs)
     precisions = [args.amp.replace("none", "fp32")] if args.amp else sweep.precisions
+    graph_modes: dict[bool, str] = {}  # both of the undirected ones give the same graph
+    for mode in [args.graph_mode] if args.graph_mode else sweep.graph_modes:
+        graph_modes.setdefault(mode == "directed", mode)
     return Comparison(
         target=target,
         trials=plan_trials(sweep, args.conv_type, list(dict.fromkeys([target, *peers]))),
         sources=sources,
-        graph_modes=["undirected"] if args.undirected else list(dict.fromkeys(sweep.graph_modes)),
+        graph_modes=list(graph_modes.values()),
         precisions=list(dict.fromkeys(precisions)),
         scope=args.mode,
         device=device,

@@ -1,5 +1,6 @@
 """Finds the graphs that a sweep names."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,9 @@ from edgefuse.harness.config.sweep import Folder, Sweep
 from edgefuse.resources import resource_dir
 
 _YAML_SUFFIXES = (".yaml", ".yml")
+# turbo-gnn's sweeps name this folder. Here its data sets are shipped in `main`.
+_GRAPHLAND_REMAINING = Path("configs/datasets/graphland_remaining")
+_REMAINING_IN_MAIN = ["artnet-exp", "city-roads-L", "pokec-regions", "web-fraud"]
 
 
 def sweep_sources(sweep: Sweep) -> list[GraphSource]:
@@ -19,8 +23,8 @@ def sweep_sources(sweep: Sweep) -> list[GraphSource]:
         for name, folder in settings.dirs.items():
             if folder.all or folder.choices:
                 with blame(f"datasets.dirs.{name}"):
-                    path = _locate(Path(settings.base_path).expanduser() / name, beside)
-                    references += map(str, _files_of(path, folder))
+                    path = Path(settings.base_path).expanduser() / name
+                    references += map(str, _files_in(path, folder, beside))
         for name in settings.names:
             is_beside = not Path(name).exists() and (beside / name).is_file()
             references.append(str(beside / name) if is_beside and "." in name else name)
@@ -36,7 +40,8 @@ def sweep_sources(sweep: Sweep) -> list[GraphSource]:
 
 def named_sources(references: Sequence[str]) -> list[GraphSource]:
     """Each is named after its file, or by its whole path where two would share a name."""
-    stems = {reference: _stem(Path(reference)) for reference in references}
+    files = {os.path.realpath(each) if os.path.isfile(each) else each: each for each in references}
+    stems = {reference: _stem(Path(reference)) for reference in files.values()}
     uses = Counter(stems.values())
     return [
         GraphSource.named(stem if uses[stem] == 1 else reference, reference)
@@ -46,6 +51,17 @@ def named_sources(references: Sequence[str]) -> list[GraphSource]:
 
 def _stem(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem
+
+
+def _files_in(path: Path, folder: Folder, beside: Path) -> list[Path]:
+    try:
+        return _files_of(_locate(path, beside), folder)
+    except InputError:
+        if path != _GRAPHLAND_REMAINING or path.is_dir():
+            raise
+    names = [name.replace("_", "-") for name in folder.choices] or _REMAINING_IN_MAIN
+    main = resource_dir("configs") / "datasets" / "main"
+    return _files_of(main, Folder(choices=names))
 
 
 def _locate(folder: Path, beside: Path) -> Path:

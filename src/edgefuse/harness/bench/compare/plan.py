@@ -10,6 +10,7 @@ from edgefuse.backends import BackendError, get_backend
 from edgefuse.errors import InputError, blame, suggest
 from edgefuse.harness.bench.runner import contender_names
 from edgefuse.harness.bench.workload import MULTI_HEAD
+from edgefuse.harness.config import turbo_gnn
 from edgefuse.harness.config.dataset import GRAPH_SETTINGS
 from edgefuse.harness.config.sweep import ALL_BACKENDS, Sweep
 from edgefuse.limits import MAX_HEADS, MAX_WIDTH
@@ -72,7 +73,7 @@ def _grid_of(backend: str, conv_type: str, grids: dict[str, _Grid]) -> _Grid:
 def _checked_grids(sweep: Sweep, backends: Sequence[str]) -> dict[str, _Grid]:
     """Both sections in one: what a key sets follows from its name, not from where it stands."""
     grids: dict[str, _Grid] = {}
-    scopes = [ALL_BACKENDS, *contender_names()]
+    scopes, idle = [ALL_BACKENDS, *contender_names()], []
     for section in ("params_grid", "kernel_related_kwargs"):
         for scope, entries in getattr(sweep, section).items():
             if scope not in scopes:
@@ -80,13 +81,26 @@ def _checked_grids(sweep: Sweep, backends: Sequence[str]) -> dict[str, _Grid]:
                 raise InputError(f"{section}.{scope}: unknown backend, or no value; {hint}")
             takers = list(backends) if scope == ALL_BACKENDS else [scope]
             grid = grids.setdefault(scope, {})
+            declared = {key: v for name in takers for key, v in _settings_of(name).items()}
+            with blame(f"{section}.{scope}"):
+                entries, unused = turbo_gnn.translate(entries, declared)
+            idle += unused
             for key, values in entries.items():
                 with blame(f"{section}.{scope}.{key}"):
                     if key in grid:
                         raise InputError("is also given in params_grid")
                     _check_entry(key, values, takers, overridden=_overriders(sweep, scope, key))
-                grid[key] = list(dict.fromkeys(values))
+                grid[key] = _distinct(key, values)
+    turbo_gnn.note_idle(idle, sweep.origin)
     return grids
+
+
+def _distinct(key: str, values: list[Any]) -> list[Any]:
+    """Of two spellings, such as -1 and none, the first."""
+    meanings: dict[Any, Any] = {}
+    for value in values:
+        meanings.setdefault(GRAPH_SETTINGS[key](value) if key in GRAPH_SETTINGS else value, value)
+    return list(meanings.values())
 
 
 def _overriders(sweep: Sweep, scope: str, key: str) -> set[str]:
@@ -121,5 +135,5 @@ def _keys_of(backends: Sequence[str]) -> list[str]:
 def _settings_of(backend: str) -> dict[str, tuple[Any, ...]]:
     try:
         return dict(get_backend(backend).settings)
-    except BackendError:  # "auto", compiled PyG, or a plug-in that did not load
+    except BackendError:  # "auto", PyG's own code, or a plug-in that did not load
         return {}

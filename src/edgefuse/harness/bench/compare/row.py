@@ -52,7 +52,7 @@ class Row:
     def figures(self) -> dict[str, float]:
         if isinstance(self.outcome, Failure):
             return {}
-        figures = {"relative_error": self.outcome.relative_error}
+        figures = {"relative_error": self.outcome.relative_error or 0.0}
         passes = (_PASSES, self.outcome.timings, self.outcome.peak_bytes, self.floor_ms)
         for name, timing, peak_bytes, floor_ms in zip(*passes, strict=False):
             figures |= {

@@ -1,0 +1,1 @@
+"""``gnn-benchmark --model``: whole training steps, with and without edgefuse."""
