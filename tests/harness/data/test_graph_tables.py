@@ -72,6 +72,8 @@ def test_a_copy_of_the_label_among_the_nodes_is_no_feature():
         ({"features": TABLES["features"] + "a,1,9\n"}, "line 8: node '1' has a second row"),
         ({"labels": "graph_id,label\na,x\na,y\n"}, "line 3: graph 'a' has a second row"),
         ({"labels": "graph_id,label\na,x\nz,y\n"}, "line 3: graph 'z' has no nodes"),
+        ({"labels": "graph_id,label\na,toxic\nb,Toxic\n"}, "is nearly the same as 'toxic'"),
+        ({"path": "graph,u,v\ng1,1,2\ng1,2,3\nG1,3,4\n", "features": None}, "'G1' occurs once"),
         (OTHER_NAME, "set graph_column"),
     ],
 )

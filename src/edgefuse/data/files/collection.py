@@ -20,6 +20,7 @@ from edgefuse.data.files.node_table import NodeRows, read_node_table
 from edgefuse.data.files.options import Column, Options
 from edgefuse.data.files.reader import join_rows
 from edgefuse.data.files.table import Table
+from edgefuse.data.files.values import refuse_near_twins
 from edgefuse.errors import InputError, blame
 
 _GRAPH_NAME = re.compile(r"(graph|mol|molecule) ?(id|idx|index|no|number)?")
@@ -35,17 +36,24 @@ class _Rows(NamedTuple):
 
 
 def read_collection(
-    path: Path, features: Path | None, labels: Path | None, column: Column | None, options: Options
+    path: Path,
+    features: Path | None,
+    labels: Path | None,
+    column: Column | None,
+    options: Options,
+    *,
+    relabel: bool,
 ) -> Data:
     """All the graphs as one, as `read_graph` would give it, with its nodes sorted by graph.
 
     `batch` is each node's graph. `graphs` is a `Data` whose "nodes" are the graphs: it has their
-    ids, labels and masks. A node's id need only be unique within its graph.
+    ids, labels and masks. A node's id need only be unique within its graph. `relabel` takes
+    ids and classes as they are spelled, even where one looks like a slip.
     """
     edge_rows = _read_rows(path, column, options, is_optional=features is not None)
     with blame(path):
         edges = read_edge_table(edge_rows.table, replace(options, layout="edges"))
-    label_rows = _read_labels(labels, column, options) if labels else None
+    label_rows = _read_labels(labels, column, options, relabel) if labels else None
     node_rows = _read_rows(features, column, options) if features else None
     nodes = _read_nodes(node_rows, label_rows, options) if node_rows else None
 
@@ -53,9 +61,9 @@ def read_collection(
     columns = [IdColumn(rows.file, rows.graphs) for rows in listed if rows.graphs]
     if labels and label_rows:
         columns.append(IdColumn(labels, label_rows.ids))
-    graphs = number_nodes(columns, relabel=True)
+    graphs = _number(columns, is_checked=not relabel)
     graph_of = dict(zip((rows.file for rows in listed), graphs.nodes, strict=False))
-    data = _join_nodes(edge_rows, edges, node_rows, nodes, graph_of)
+    data = _join_nodes(edge_rows, edges, node_rows, nodes, graph_of, relabel)
     data.graphs = _graph_rows(graphs, data.batch, labels, label_rows)
 
     roles = {path: edge_rows.roles | edges.roles}
@@ -67,6 +75,13 @@ def read_collection(
         f"{file.name}: {name}": role for file, some in roles.items() for name, role in some.items()
     }
     return data
+
+
+def _number(columns: list[IdColumn], *, is_checked: bool) -> Numbering:
+    """Always without gaps."""
+    if is_checked:
+        number_nodes(columns, relabel=None)  # which refuses what looks like a slip
+    return number_nodes(columns, relabel=True)
 
 
 def _read_table(file: Path, options: Options) -> Table:
@@ -104,13 +119,19 @@ def _read_rows(
         return _Rows(file, rest, table[key], {table.name(key): "graph"})
 
 
-def _read_labels(file: Path, column: Column | None, options: Options) -> NodeRows:
+def _read_labels(file: Path, column: Column | None, options: Options, relabel: bool) -> NodeRows:
     with blame(file):
         table = _read_table(file, options)
         ids = named_ids(table)
         key = _graph_column(table, column, is_optional=len(ids) == 1)
         key = ids[0] if key is None else key
-        return read_node_table(table, key, options, has_features=False, has_labels=True)
+        rows = read_node_table(table, key, options, has_features=False, has_labels=True)
+        if "class_names" in rows.names and not relabel:
+            cells = table[list(rows.roles.values()).index("label")]
+            refuse_near_twins(
+                cells, rows.by_node["y"], rows.names["class_names"], "set relabel: true"
+            )
+        return rows
 
 
 def _read_nodes(rows: _Rows, label_rows: NodeRows | None, options: Options) -> NodeRows:
@@ -133,11 +154,12 @@ def _join_nodes(
     node_rows: _Rows | None,
     nodes: NodeRows | None,
     graph_of: dict[Path, np.ndarray],
+    relabel: bool,
 ) -> Data:
     columns = [IdColumn(edge_rows.file, end) for end in (edges.sources, edges.targets)]
     if node_rows and nodes:
         columns.append(IdColumn(node_rows.file, nodes.ids))
-    ids = number_nodes(columns, relabel=True)
+    ids = _number(columns, is_checked=not (relabel or nodes))  # or their table checks them
     count, ends = ids.num_nodes, np.stack(ids.nodes[:2])
     graphs = graph_of.get(edge_rows.file)
     if node_rows and nodes:

@@ -68,7 +68,7 @@ def read_feature(
         is_missing &= ~_is_code_na(cells, is_text)
     codes, names = _classes(cells, is_missing)
     if not is_category and len(names) <= _MOST_TYPED_CATEGORIES:
-        _refuse_near_twins(cells, codes, names, "list the column in category_columns")
+        refuse_near_twins(cells, codes, names, "list the column in category_columns")
     return np.where(is_missing, np.nan, codes).astype(np.float32), names
 
 
@@ -100,7 +100,7 @@ def read_labels(
             )
         codes, names = _classes(cells, is_missing)
         if task == "auto":
-            _refuse_near_twins(cells, codes, names, "set task: classification")
+            refuse_near_twins(cells, codes, names, "set task: classification")
         return codes, names
 
     targets = cells.floats(~is_numeric)
@@ -196,7 +196,7 @@ def _classes(cells: Cells, is_missing: np.ndarray) -> tuple[np.ndarray, list[str
     return codes, names.to_pylist()
 
 
-def _refuse_near_twins(cells: Cells, codes: np.ndarray, names: list[str], option: str) -> None:
+def refuse_near_twins(cells: Cells, codes: np.ndarray, names: list[str], option: str) -> None:
     if twins := near_twins(names):
         rows = [int((codes == code).argmax()) for code in twins[0][:2]]
         cells.refuse_at(

@@ -217,7 +217,12 @@ def _load_tables(settings: DatasetSettings, require_labels: bool) -> Data:
     )
     options = Options(**shared | own)  # type: ignore[arg-type]
     data = read_collection(
-        Path(str(settings.path)), features, labels, settings.graph_column, options
+        Path(str(settings.path)),
+        features,
+        labels,
+        settings.graph_column,
+        options,
+        relabel=bool(settings.relabel),
     )
     if settings.undirected is None:
         _note_one_way_edges(settings, data, _one_way_edges(data))
