@@ -40,6 +40,8 @@ ROWS = {
     "tolokers_gt": Row("tolokers", "tolokers_gt", PLATONOV, 83.2),
     "minesweeper_sage": Row("minesweeper_sage", "minesweeper_sage", PLATONOV, 93.5),
     "minesweeper_gat": Row("minesweeper", "minesweeper_gat", PLATONOV, 92.0),
+    "cora_gae": Row("cora_links", "kipf_gae", ("kipf_gae",), 91.0),
+    "nci1_gin": Row("nci1", "xu_gin", ("xu_gin",), 80.0),
     **{name: Row(name, "gcn", ("base",)) for name in ("simple", "split", "xor", "cora")},
     **{f"{name}_default": Row(name, "default", ("default",)) for name in UNTUNED},
 }
