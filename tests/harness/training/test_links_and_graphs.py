@@ -218,12 +218,3 @@ def test_two_ranks_train_on_graphs_as_one_does_and_learn_links():
 def test_a_mistake_gives_one_line(data, changes, message, capsys):
     assert main([*data(), "--set", "epochs=1", *changes]) == 2
     assert message in error_line(capsys)
-
-
-@pytest.mark.gpu
-def test_replayed_graphs_train_as_eager_ones_do():
-    flags = [*graph_data(), *small_model(norm="batch")]
-    keys = {"optimizer": {"name": "sgd"}, "batch_size": 8}
-    eager = train(*flags, *settings(4, cuda_graph=False, **keys), out="eager")
-    replayed = train(*flags, *settings(4, cuda_graph=True, **keys), out="replayed")
-    assert replayed["val_loss"] == pytest.approx(eager["val_loss"], rel=1e-4)

@@ -1,7 +1,11 @@
 """`training.cuda_graph`: when a step is replayed, and that the result stays the same."""
 
+import warnings
+
 import pytest
 import torch
+from support import replays
+from support.own_models import graph_data, own
 from support.training import (
     error_line,
     read,
@@ -16,9 +20,11 @@ from support.training import (
 from edgefuse.cuda_graphs import CaptureError
 from edgefuse.harness.cli.train import main
 from edgefuse.harness.config.training import TrainingConfig
-from edgefuse.harness.training import replay
+from edgefuse.harness.training import batches, replay
 
 pytestmark = pytest.mark.usefixtures("scratch")
+
+PLAIN_SAGE = {"layer_type": "plain", "conv_type": "sage", "residual": False, "repeat": 2}
 
 
 @pytest.mark.parametrize(
@@ -79,16 +85,46 @@ def test_another_word_is_refused(capsys):
     "keys", [{}, {"num_neighbors": [2], "batch_size": 7}], ids=["whole", "sampled"]
 )
 def test_a_default_run_is_replayed_and_equals_an_eager_one(conv_type, keys, monkeypatch):
-    replays, launch = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(launch(self)))
+    launches, launch = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: launches.append(launch(self)))
     # No dropout, whose masks differ. Adam would turn a zero gradient's rounding into steps.
     flags = [*small_data(), *small_model(conv_type=conv_type, norm="batch")]
     keys = {"optimizer": {"name": "sgd", "momentum": 0.9}, "clip_grad_norm": 1.0, **keys}
     eager = train(*flags, *settings(8, cuda_graph=False, **keys), out="eager")
-    assert not replays
+    assert not launches
     default = train(*flags, *settings(8, **keys), out="default")
-    assert len(replays) >= 5
+    assert len(launches) >= 5
     for key in ("train_loss", "val_loss", "test_loss"):
         assert default[key] == pytest.approx(eager[key], rel=1e-4)
     ends = [weights(f"{run}/ckpts/resume_state.pth") for run in ("default", "eager")]
     torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("data", "model", "keys"),
+    [
+        (graph_data, lambda: small_model(conv_type="gin", norm="batch"), {}),
+        (graph_data, lambda: own("Net"), {}),
+        (graph_data, lambda: ["--model", "xu_gin", "--set", "arguments.num_layers=1"], {}),
+        (small_data, lambda: small_model(conv_type="gcn", norm="batch"), {"num_neighbors": [1]}),
+        (small_data, lambda: small_model(**PLAIN_SAGE), {"num_neighbors": [1, 1]}),
+        (small_data, lambda: own("Tutorial"), {"num_neighbors": [1]}),
+    ],
+)
+def test_padded_batches_train_as_plain_ones_do(data, model, keys, device, monkeypatch):
+    steps = []
+
+    def padded(step, *_):
+        steps.append(replays.replayed(step, device))
+        return steps[-1]
+
+    keys = {"optimizer": {"name": "sgd", "lr": 0.01}, "batch_size": 7, **keys}
+    flags = [*data(), *model(), *settings(2, cuda_graph=False, **keys), "--device", device]
+    plain = train(*flags, out="plain")
+    monkeypatch.setattr(batches, "replayed", padded)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the step runs eagerly")
+        replayed = train(*flags, out="replayed")
+    assert steps[0].runner.padded is not None
+    for key in ("train_loss", "val_loss"):
+        assert replayed[key] == pytest.approx(plain[key], rel=1e-3)
