@@ -3,7 +3,7 @@ training:
   epochs: 200
   patience: null
   batch_size: 128
-  splits: [0, 1, 2, 3, 4]
+  splits: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 
 optimizer:
   name: adam
