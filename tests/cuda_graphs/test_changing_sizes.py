@@ -118,6 +118,12 @@ class TestArguments:
             step(x.requires_grad_())
             torch.testing.assert_close(x.grad, 2 * x.detach() / len(x))
 
+    def test_a_length_that_is_split_up(self, device):
+        step = replayed(lambda x: x.view(-1, 7).sum(1), device)
+        for x in vectors(device, 14, 35, 21, 28, 700, 49):
+            torch.testing.assert_close(step(x), x.view(-1, 7).sum(1))
+        assert len(step.runner.padded.traces) == 1
+
     def test_no_rows_or_one(self, device):
         step = replayed(lambda x: (x.sum(), x * 2), device)
         for x in vectors(device, 5, 9, 7, 8, 0, 1, 0, 1, 1, 0, 4):
@@ -245,11 +251,16 @@ class TestHabits:
 
         def step(x):
             holder.doubled = 2 * x
+            holder.total = holder.total + len(x)
 
-        captured = replayed(step, device)
+        holder.total = torch.zeros((), device=device)
+        captured, totals = replayed(step, device), []
         for x in vectors(device, 5, 9, 7, 8, 30, 3):
             captured(x)
+            totals.append(holder.total)
             assert torch.equal(holder.doubled, 2 * x)
+        assert torch.stack(totals).tolist() == [5, 14, 21, 29, 59, 62]
+        assert len(captured.runner.padded.traces) == 1
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -279,6 +290,7 @@ def _keeps_a_count(x, state={"seen": 0}):  # noqa: B006
 
 UNSAFE = {
     "could give another result on padded": lambda x: x.median(),
+    "`argmax` at": lambda x: torch.stack([x, x + 1]).argmax(),
     "needs a size that changes as a plain number": lambda x: sum(x[k] for k in range(len(x))),
     "waits for a result of the step": lambda x: x.sum().item(),
     "generator that the step sets": lambda x: torch.autograd.grad(

@@ -73,7 +73,7 @@ class Tracer(TorchDispatchMode):
         self._fakes = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._examples: dict[Value, Tensor] = {}
         self._values: list[Value] = []
-        self._outside: dict[int, FakeTensor] = {}
+        self._outside: dict[int, Tensor] = {}
         self._memories: dict[int, tuple[Memory, Any]] = {}
         """By the storage, which is held so that its number is not used again."""
         self._sums: dict[sympy.Symbol, sympy.Expr] = {}
@@ -198,10 +198,9 @@ class Tracer(TorchDispatchMode):
         arguments = {name: mapped(self._on_tape, item) for name, item in given.items()}
         position = len(self.tape.calls)
         call = Call(op, arguments, position, users_line(), list(map(self.value_of, written)))
-        found = op(
-            *(mapped(self._fake, item) for item in args),
-            **{name: mapped(self._fake, item) for name, item in kwargs.items()},
-        )
+        found = None
+        if op._schema.returns:  # an optimizer's kernels return nothing, and some have no fake form
+            found = op(**{name: mapped(self._fake, item) for name, item in given.items()})
         if isinstance(found, (int, torch.dtype, *SYMBOLS)) and hint(found) is not None:
             return found  # about shapes or types
         originals = {id(self._fake(tensor)): tensor for tensor in written}

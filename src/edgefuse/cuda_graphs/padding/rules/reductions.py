@@ -44,11 +44,17 @@ def _with(site: Site, fill: Any) -> Any:
 
 rule("sum nansum any count_nonzero")(lambda site: _with(site, 0))
 rule("prod all")(lambda site: _with(site, 1))
-rule("amin argmin min.dim min.default")(lambda site: _with(site, _extreme(site["self"], True)))
-rule("amax argmax max.dim max.default")(lambda site: _with(site, _extreme(site["self"], False)))
 rule("logsumexp _softmax _log_softmax")(lambda site: _with(site, -math.inf))
 # Real entries come first, and depend on none after them.
 rule("cumsum cumprod cummax cummin logcumsumexp")(Site.run)
+
+
+@rule("amin argmin min.dim min.default amax argmax max.dim max.default")
+def _extremum(site: Site) -> Any:
+    x, name = site["self"], site.op._schema.name
+    if "arg" in name and site["dim"] is None and x.padded(range(1, len(x.shape))):
+        raise site.refusal()  # its position would count the padding
+    return _with(site, _extreme(x, is_highest="min" in name))
 
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
@@ -131,12 +137,23 @@ def _bucketize(site: Site) -> Tensor:
     return site.run()
 
 
+@rule("segment_reduce _segment_reduce_backward")
+def _by_offsets(site: Site) -> Tensor:
+    """As by PyG's `ptr`. The padded segments are empty."""
+    offsets = site["offsets"]
+    if offsets is None or len(offsets.shape) > 1:
+        raise site.refusal()
+    unchecked = {} if site["grad"] else {"unsafe": True}  # the check would read back
+    ends = offsets.filled(0).cummax(0).values if offsets.padded() else offsets.data
+    return site.run(offsets=ends, **unchecked)
+
+
 @rule("nonzero_static")
 def _nonzero(site: Site) -> Tensor:
     x = site["self"]
     before = (x.filled(0) != 0).flatten().cumsum(0)
     place = torch.searchsorted(before, site.frame.positions(site.result.shape[0]), right=True)
-    places = []
+    places: list[Tensor] = []
     for capacity in reversed(x.data.shape):
         places.insert(0, place % capacity)
         place = place // capacity
