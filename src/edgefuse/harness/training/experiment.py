@@ -3,18 +3,20 @@
 import itertools
 import math
 import statistics
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from edgefuse.harness.config.device import activate_device, gpu_name, select_device
 from edgefuse.harness.config.versions import package_versions
+from edgefuse.harness.models.importing import import_model
 from edgefuse.harness.training import ranks
+from edgefuse.harness.training.attribution import Attribution
 from edgefuse.harness.training.configs import Configs
 from edgefuse.harness.training.display import say, warn
-from edgefuse.harness.training.loading import load
+from edgefuse.harness.training.loading import Loaded, check_fit, load
 from edgefuse.harness.training.metrics import LABELS, metric_key
 from edgefuse.harness.training.plot import plot_curves
 from edgefuse.harness.training.profiling import Tracer
@@ -32,17 +34,31 @@ _LOADER_KEYS: dict[str, tuple[object, ...]] = {
 }
 
 
+class Setup(NamedTuple):
+    """The device and the data, which experiments that differ in their model may share."""
+
+    device: torch.device
+    loaded: Loaded
+
+    @classmethod
+    def of(cls, configs: Configs) -> "Setup":
+        model, dataset, settings = configs.model, configs.dataset, configs.training.training
+        check_fit(model, dataset, settings)
+        if model.is_own:
+            import_model(model.architecture)  # a mistake there should not wait for the data
+        device = ranks.own_device(select_device(settings.device, model.backends), settings.device)
+        activate_device(device)
+        if model.is_own and "self_loops" not in dataset.dataset.model_fields_set:
+            dataset = dataset.with_dataset(self_loops=False)  # PyG's layers add their own
+        return cls(device, load(dataset, settings, device, infer_undirected=model.infer_undirected))
+
+
 class Experiment:
     """Building one loads the data and builds the first run, and writes no file."""
 
-    def __init__(self, configs: Configs) -> None:
+    def __init__(self, configs: Configs, setup: Setup | None = None) -> None:
         settings = configs.training.training
-        device = select_device(settings.device, (b.backend for b in configs.model.blocks))
-        self.device = ranks.own_device(device, settings.device)
-        activate_device(self.device)
-        self._data, self._checksum, splits, dataset = load(
-            configs.dataset, settings, self.device, infer_undirected=configs.model.infer_undirected
-        )
+        self.device, (self._data, self._checksum, splits, dataset) = setup or Setup.of(configs)
         self.configs = replace(configs, dataset=dataset)
         self._plan = list(itertools.product(splits, settings.seeds or [settings.seed]))
         self.run = self._build_run(*self._plan[0])
@@ -68,6 +84,9 @@ class Experiment:
 
     def prepare_to_resume(self, folder: RunFolder) -> None:
         """A folder that is refused is left as it is."""
+        ranks.from_main(lambda: self._check_folder(folder))
+
+    def _check_folder(self, folder: RunFolder) -> None:
         is_extended = check_resumable(folder, self.describe(), self.configs)
         for split, seed in self._plan:
             own = folder.member(split, seed) if len(self._plan) > 1 else folder
@@ -81,7 +100,7 @@ class Experiment:
         say(f"{self.run.describe()}; writing to {folder.path}")
         settings = self.configs.training.training
         idle = [key for key, unset in _LOADER_KEYS.items() if getattr(settings, key) not in unset]
-        if idle and not settings.num_neighbors:
+        if idle and not self.run.in_batches:
             warn(
                 f"{', '.join(idle)}: no effect, because the whole graph is one batch; "
                 "training.num_neighbors turns sampling on"
@@ -111,7 +130,13 @@ class Experiment:
         write_json(folder.description, self.describe(self.run.configs))
         tracer = Tracer(self.configs.training.profiler, folder.path, self.device)
         trainer = self.run.trainer
-        with tracer.tracing() if ranks.is_main() else nullcontext() as after_step:
+        with ExitStack() as stack:
+            if self.configs.model.is_own:
+                attribution = Attribution(trainer.model.train())
+                stack.enter_context(attribution.watching())
+                next(trainer.steps())
+                attribution.label_kernels()
+            after_step = stack.enter_context(tracer.tracing()) if ranks.is_main() else None
             trainer.train(math.ceil(steps / trainer.steps_per_epoch), after_step)
         say(f"{tracer.table}\ntraces are in {folder.path}; open one in Perfetto or TensorBoard")
 
@@ -131,7 +156,6 @@ class Experiment:
         if len(runs) > 1:
             result += f" +/- {std[f'test_{metric}']:.4f} over {len(runs)} runs"
             say(result)
-        convs = "+".join(dict.fromkeys(str(b.conv_type) for b in self.configs.model.blocks))
-        title = f"{convs} on {self.configs.dataset.dataset.name}: {result}"
+        title = f"{self.configs.model.name} on {self.configs.dataset.dataset.name}: {result}"
         curves = [(outcome.rows, outcome.best) for outcome in outcomes]
         plot_curves(folder.plot, title, self.run.shown_keys, curves)
