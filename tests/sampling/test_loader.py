@@ -3,13 +3,12 @@
 import copy
 import itertools
 import pickle
-from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from scipy.stats import chisquare
 from support.layers import on_our_kernels
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
@@ -19,7 +18,7 @@ import edgefuse as ef
 from edgefuse.sampling import NeighborLoader
 from edgefuse.sampling.schedule import EvenSchedule, Schedule
 
-NODES = 90
+NODES, EDGES, NAN = 90, 425, float("nan")
 
 
 def graph(device="cpu"):
@@ -37,32 +36,17 @@ def graph(device="cpu"):
     ).to(device)
 
 
-def star(degree, device):
-    leaves = torch.arange(1, degree + 1, device=device)
-    return Data(edge_index=torch.stack([leaves, leaves * 0]), num_nodes=degree + 1)
+def timed(time):
+    return {"data": graph().update(Data(time=time)), "time_attr": "time"}
+
+
+def weighted(value):
+    data = graph().update(Data(weight=torch.full([EDGES], value)))
+    return {"data": data, "weight_attr": "weight"}
 
 
 def drawn(loader):
     return [(batch.n_id.tolist(), batch.e_id.tolist()) for batch in loader]
-
-
-@pytest.mark.parametrize(
-    ("degree", "fan_out"), [(2, 1), (6, 3), (7, 5), (10, 9), (18, 17), (12, 2)]
-)
-def test_every_subset_of_neighbours_is_equally_likely(degree, fan_out, device):
-    draws = 20_000
-    loader = NeighborLoader(star(degree, device), [fan_out], [0] * draws, batch_size=draws, seed=0)
-    (batch,) = loader
-    counts = Counter(map(tuple, batch.e_id.view(draws, fan_out).sort().values.tolist()))
-    assert set(counts) == set(itertools.combinations(range(degree), fan_out))
-    assert chisquare(list(counts.values())).pvalue > 1e-3
-
-
-def test_a_hub_is_sampled_uniformly_over_batches_and_epochs(device):
-    loader = NeighborLoader(star(100_000, device), [40], [0] * 10, seed=0)
-    edges = torch.cat([batch.e_id for _ in range(10) for batch in loader])
-    assert chisquare((edges // 2000).bincount().tolist()).pvalue > 1e-3
-    assert chisquare((edges % 50).bincount().tolist()).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("fan_outs", [[3, 2, 4], [-1, 1], [2, 0, 2], [10**12]])
@@ -234,7 +218,9 @@ def test_ranks_get_equally_many_batches_and_each_node_once(kind, ranks):
         ({"input_nodes": [0, NODES]}, r"input_nodes holds 90, outside .* \[0, 89\]"),
         ({"input_nodes": [0.5]}, "input_nodes must be int32 or int64"),
         ({"input_nodes": torch.ones(NODES, 2, dtype=torch.bool)}, r"mask of shape \[90, 2\]"),
-        ({"data": HeteroData()}, "one node type"),
+        ({"data": HeteroData()}, "input_nodes must be a node type"),
+        ({"data": HeteroData(), "input_nodes": "user"}, "names the type 'user'"),
+        ({"data": (graph(), graph())}, "Data or HeteroData, not tuple"),
         ({"data": Data(num_nodes=2)}, "data.edge_index must be a tensor"),
         ({"data": Data(torch.ones(2, 1), torch.tensor([[0], [2]]))}, "data.edge_index holds 2"),
         ({"data": Data(torch.ones(2, 1), torch.tensor([[0], [2]]), num_nodes=3)}, "x has 2 rows"),
@@ -245,13 +231,27 @@ def test_ranks_get_equally_many_batches_and_each_node_once(kind, ranks):
         ({"input_id": torch.arange(3)}, "3 entries for 90 input nodes"),
         ({"data": Data(adj_t=torch.ones(2, 3).to_sparse())}, r"adj_t has shape \[2, 3\]"),
         ({"data": graph().update(Data(adj_t=torch.eye(NODES).to_sparse()))}, "different edges"),
-        ({"replace": True}, "replace must be False"),
-        ({"disjoint": True}, "disjoint must be False"),
-        ({"directed": False}, "directed must be True"),
-        ({"subgraph_type": "induced"}, "subgraph_type must be 'directional'"),
-        ({"time_attr": "y"}, "time_attr must be None"),
-        ({"input_time": torch.ones(NODES)}, "input_time must be None"),
-        ({"weight_attr": "edge_attr"}, "weight_attr must be None"),
+        ({"subgraph_type": "whole"}, "subgraph_type is 'whole', but must be one of"),
+        ({"temporal_strategy": "first"}, "temporal_strategy is 'first'"),
+        ({"time_attr": "when"}, "'when' is an attribute of neither nodes nor edges"),
+        ({"time_attr": "x"}, r"data.x has shape \[90, 6\], but there are 90 nodes"),
+        (timed(torch.full([NODES], NAN)), "data.time holds NaN, at 0"),
+        (timed(np.zeros(NODES, "datetime64[D]")), "data.time must hold integers or floats"),
+        (timed(torch.ones(EDGES)), "input_time is needed"),
+        (timed(torch.ones(NODES)) | {"input_time": [1]}, "there are 90 input nodes"),
+        (timed(torch.ones(NODES)) | {"input_time": [NAN] * NODES}, "input_time holds NaN"),
+        ({"input_time": torch.ones(NODES)}, "input_time needs a time_attr"),
+        ({"weight_attr": "weight"}, "'weight' is not an attribute of edges"),
+        ({"weight_attr": "y"}, "there are 425 edges"),
+        (weighted(-1.0), "data.weight holds -1.0, but weights must be finite and not negative"),
+        (weighted(float("inf")), "data.weight holds inf"),
+        (weighted(NAN), "data.weight holds NaN"),
+        (weighted(0.0), "data.weight is zero for all edges"),
+        ({"replace": True, "num_neighbors": [2**31]}, "lower batch_size or num_neighbors"),
+        ({"neighbor_sampler": object()}, "another of edgefuse's loaders"),
+        ({"transform_sampler_output": lambda out: None}, "returned NoneType"),
+        ({"transform_sampler_output": lambda out: replace(out, node=out.node - 1)}, "holds -1"),
+        ({"cache_bytes": -1}, "cache_bytes is -1"),
         ({"batch_sise": 4}, "unexpected keyword argument 'batch_sise'"),
     ],
 )

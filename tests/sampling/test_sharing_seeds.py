@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.rank_pool import RankPool
+from support.sampled_graphs import BUYS, shop
 from torch_geometric.data import Data
 
 from edgefuse.nn import SAGEConv
-from edgefuse.sampling import NeighborLoader
+from edgefuse.sampling import LinkNeighborLoader, NeighborLoader, share_among_ranks
 
 NODES = 30
 SEEDS = list(range(4, 26))
@@ -52,6 +53,38 @@ def own_loop():
 def test_ranks_cover_each_seed_once_in_a_loop_of_ones_own(two_ranks):
     for first, second in zip(*two_ranks.run(own_loop), strict=True):
         assert sorted(first + second) == SEEDS
+
+
+def links_and_types():
+    data, keys = shop(), {"batch_size": 4, "shuffle": True, "distributed": True}
+    torch.manual_seed(dist.get_rank())
+    links = LinkNeighborLoader(data, [2], BUYS, neg_sampling="binary", **keys)
+    users = NeighborLoader(data, [2], "user", **keys)
+    return [
+        [each for batch in loader for each in batch[key].input_id.tolist()]
+        for loader, key in ((links, BUYS), (users, "user"))
+    ]
+
+
+def test_ranks_share_out_links_and_typed_seeds(two_ranks):
+    first, second = two_ranks.run(links_and_types)
+    assert sorted(first[0] + second[0]) == list(range(50))
+    assert sorted(first[1] + second[1]) == list(range(14))
+
+
+def shared_features():
+    rank, files = dist.get_rank(), set(os.listdir("/dev/shm"))
+    with pytest.raises(TypeError, match="first rank of each machine must pass"):
+        share_among_ranks(None)
+    x = share_among_ranks(None if rank else torch.arange(6).bfloat16().view(2, 3).T)
+    x[rank, 0] += 10
+    dist.barrier()
+    assert not [name for name in set(os.listdir("/dev/shm")) - files if "edgefuse" in name]
+    return x.tolist(), share_among_ranks(torch.empty(0, 2)).shape
+
+
+def test_ranks_map_one_copy_of_their_features(two_ranks):
+    assert two_ranks.run(shared_features) == [([[10, 3], [11, 4], [2, 5]], (0, 2))] * 2
 
 
 def under_lightning(in_hook, keys):

@@ -60,12 +60,10 @@ class Build:
 
     @classmethod
     def of(cls, unit: Unit, toolchain: Toolchain) -> "Build":
-        bindings, kernels = ("methods", "methods") if unit.is_method else ("bindings", unit.device)
         return cls(
             unit.name,
             toolchain,
-            f"{bindings}/{unit.family}_binding.cpp",
-            f"{kernels}/{unit.family}.{'cu' if unit.device == 'cuda' else 'cpp'}",
+            *unit.sources,
             unit.defines,
             {f"generated/{name}": text for name, text in unit.headers.items()},
         )

@@ -13,7 +13,7 @@ METHODS = ("tcgnn", "fusegnn", "dfgnn", "probes")
 
 
 class Unit(NamedTuple):
-    """One shared library: `csrc/<device>/<family>` and its binding, for one dtype and score."""
+    """One shared library: a family of kernels and its binding, for one dtype and score."""
 
     device: str
     family: str
@@ -32,8 +32,14 @@ class Unit(NamedTuple):
         return "_".join(filter(None, (self.device, self.family, self.score, dtype)))
 
     @property
-    def is_method(self) -> bool:
-        return self.family in METHODS
+    def sources(self) -> tuple[str, str]:
+        """The paths in `csrc` of its binding and its kernels."""
+        suffix = "cu" if self.device == "cuda" else "cpp"
+        if self.family == "sampling":
+            return "sampling/binding.cpp", f"sampling/{self.device}.{suffix}"
+        is_method = self.family in METHODS
+        bindings, kernels = ("methods", "methods") if is_method else ("bindings", self.device)
+        return f"{bindings}/{self.family}_binding.cpp", f"{kernels}/{self.family}.{suffix}"
 
     @property
     def defines(self) -> list[str]:
@@ -54,6 +60,7 @@ def all_units(device: str) -> list[Unit]:
     return [
         Unit(device, "rows"),
         Unit(device, "softmax"),
+        Unit(device, "sampling"),
         *(Unit(device, "aggregate", dtype) for dtype in DTYPES),
         *(Unit(device, "attention", dtype, score) for dtype in DTYPES for score in SCORES),
         *(Unit(device, family) for family in METHODS if device == "cuda"),

@@ -1,16 +1,32 @@
-"""A sampled batch: PyG's `Data`, and the graph that each layer needs of it."""
+"""A sampled batch: PyG's `Data` or `HeteroData`, and the graphs that each layer needs of it."""
 
-from itertools import accumulate
 from typing import Any
 
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from edgefuse.graph import Graph
 from edgefuse.graph.cache import SHORT_LIVED
+from edgefuse.sampling.layers import graphs_by_layer
 
 
-class SampledBatch(Data):
-    """What PyG's `NeighborLoader` yields. The first `batch_size` nodes are the seeds."""
+class _ShortLived:
+    """Tells the layers that these edges serve one step."""
+
+    edge_stores: list[Any]
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        super().to(*args, **kwargs)  # type: ignore[misc]
+        self._mark_short_lived()
+        return self
+
+    def _mark_short_lived(self) -> None:
+        for store in self.edge_stores:
+            if "edge_index" in store:
+                setattr(store["edge_index"], SHORT_LIVED, True)
+
+
+class SampledBatch(_ShortLived, Data):
+    """What the loaders yield for a `Data`. Its nodes are listed hop by hop, seeds first."""
 
     def layer_graphs(self) -> list[Graph]:
         """A graph for each layer, first to last, with only the nodes that the next one needs.
@@ -18,28 +34,15 @@ class SampledBatch(Data):
         A layer maps the batch's first `num_src` nodes to its first `num_dst`, along its first
         `num_edges` edges. The last layer's destinations are the seeds.
         """
-        if "edge_index" not in self:
-            raise ValueError("layer_graphs needs an edge_index, and this batch has only adj_t")
-        edge_index, sampled = self.edge_index, sum(self.num_sampled_edges)
-        if edge_index.size(1) != sampled:
-            raise ValueError(
-                f"edge_index has {edge_index.size(1)} edges, but {sampled} were sampled, "
-                "so their hops are no longer known"
-            )
-        nodes, edges = list(accumulate(self.num_sampled_nodes)), accumulate(self.num_sampled_edges)
-        graphs = [
-            Graph.from_edge_index(edge_index[:, :num_edges], (num_src, num_dst))
-            for num_edges, num_src, num_dst in zip(edges, nodes[1:], nodes, strict=False)
-        ]
-        for graph in graphs:
-            graph._store.is_short_lived = True
-        return graphs[::-1]
+        return [graphs[None] for graphs in graphs_by_layer(self)]
 
-    def to(self, *args: Any, **kwargs: Any) -> "SampledBatch":
-        super().to(*args, **kwargs)
-        self._mark_short_lived()
-        return self
 
-    def _mark_short_lived(self) -> None:
-        if "edge_index" in self:
-            setattr(self.edge_index, SHORT_LIVED, True)
+class SampledHeteroBatch(_ShortLived, HeteroData):
+    """What the loaders yield for a `HeteroData`. Each type is listed hop by hop, seeds first."""
+
+    def layer_graphs(self) -> list[dict[Any, Graph]]:
+        """For each layer, first to last, the trimmed graph of each edge type.
+
+        All the graphs of a layer that end in one node type have the same `num_dst`.
+        """
+        return graphs_by_layer(self)

@@ -21,7 +21,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         if 0 < self.count < self.ranks:
-            raise ValueError(f"{self.count} input nodes are too few for {self.ranks} ranks")
+            raise ValueError(f"{self.count} inputs are too few for {self.ranks} ranks")
 
     def __len__(self) -> int:
         whole, rest = divmod(self.count, self.batch_size * self.ranks)

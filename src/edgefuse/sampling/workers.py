@@ -1,8 +1,8 @@
-"""Threads that work ahead of the training loop."""
+"""Work that runs ahead of the training loop."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -12,28 +12,32 @@ Result = TypeVar("Result")
 
 
 def map_ahead(
-    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int, devices: list[torch.device]
-) -> Iterator[Result]:
-    """`map` on threads, which use the caller's streams. The last GPU is their current one."""
+    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int, gpus: list[torch.device]
+) -> Generator[Result, None, None]:
+    """`map` on threads. With none, work for a GPU is still enqueued one job early."""
     if not workers:
-        yield from map(work, jobs)
+        yield from _delayed(map(work, jobs), 1 if gpus else 0)
         return
-    streams = [torch.cuda.current_stream(device) for device in devices if device.type == "cuda"]
 
-    def join_streams() -> None:
-        """On the caller's streams, a result is ready for whatever the caller launches next."""
-        for stream in streams:
-            torch.cuda.set_device(stream.device)  # a new thread starts on GPU 0
-            torch.cuda.set_stream(stream)
+    def choose_gpu() -> None:
+        if gpus:  # a new thread starts on GPU 0
+            torch.cuda.set_device(gpus[-1])
 
-    pool = ThreadPoolExecutor(workers, "edgefuse-sampler", join_streams)
-    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(workers, "edgefuse-sampler", choose_gpu)
     try:
-        for job in jobs:
-            pending.append(pool.submit(work, job))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        for future in _delayed((pool.submit(work, job) for job in jobs), workers):
+            yield future.result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        # On a GPU, the streams can be joined only once nothing more is being enqueued.
+        pool.shutdown(wait=bool(gpus), cancel_futures=True)
+
+
+def _delayed(items: Iterable[Result], count: int) -> Iterator[Result]:
+    """Yields each item once `count` later ones have been made."""
+    pending: deque[Result] = deque()
+    for item in items:
+        pending.append(item)
+        if len(pending) > count:
+            yield pending.popleft()
+    while pending:
+        yield pending.popleft()
