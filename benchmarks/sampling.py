@@ -4,7 +4,7 @@
     python benchmarks/sampling.py --shrink 100 --train-nodes 4096 --device cpu
 
 Both compute each layer only for the nodes that the next one needs, and on a GPU under bf16
-autocast. Prints Markdown.
+autocast. sampler.py times the loader alone. Prints Markdown.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def build_step(name, device):
     return step
 
 
-def seconds(device, action, items=(None,)):
+def seconds(device, action, items):
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -84,12 +84,6 @@ def seconds(device, action, items=(None,)):
 def few(loader):
     loader.set_epoch(0)
     return itertools.islice(loader, FEW_BATCHES)
-
-
-def loading_milliseconds(loader):
-    """For one batch, with no model. The first pass warms the allocator."""
-    times = [seconds(loader.device, lambda _: None, few(loader)) for _ in range(2)]
-    return 1e3 * times[-1] / min(FEW_BATCHES, len(loader))
 
 
 def report_model(name, loader, epochs):
@@ -131,13 +125,8 @@ def main(argv=None):
     x = torch.randn(count, WIDTHS[0], device=device)
     y = x[:, : WIDTHS[-1]].argmax(1)
     train = torch.randperm(count, device=device)[: args.train_nodes]
-
-    def loader_of(pin_memory=False, **attributes):
-        data = Data(edge_index=edge_index, num_nodes=count, **attributes)
-        keys = {"batch_size": BATCH_SIZE, "shuffle": True, "seed": 0, "pin_memory": pin_memory}
-        return NeighborLoader(data, FAN_OUTS, train, **keys)
-
-    loader = loader_of(x=x, y=y)
+    keys = {"batch_size": BATCH_SIZE, "shuffle": True, "seed": 0, "filter_per_worker": True}
+    loader = NeighborLoader(Data(x, edge_index, y=y), FAN_OUTS, train, **keys)
     first = next(few(loader))
     print(
         f"{gpu_name(device) or 'CPU'}, torch {torch.__version__}. {args.graph}: {count:,} nodes, "
@@ -152,15 +141,6 @@ def main(argv=None):
             report_model(name, loader, args.epochs)
         except RuntimeError as error:  # PyTorch's sparse products lack some dtypes
             print(f"| {name} | failed: {str(error).splitlines()[0]} | | | | |")
-
-    print("\n| Loader alone | ms a batch |\n|---|---|")
-    print(f"| Sampling | {loading_milliseconds(loader_of()):.2f} |")
-    print(f"| Sampling and gathering the features | {loading_milliseconds(loader):.2f} |")
-    if device.type == "cuda":
-        from_host = loading_milliseconds(loader_of(x=x.cpu(), y=y, pin_memory=True))
-        threads = torch.get_num_threads()
-        print(f"| The same from host memory, pinned, {threads} threads | {from_host:.2f} |")
-    print(f"\nBuilding the loader takes {seconds(device, lambda _: loader_of()):.2f} s, once.")
 
 
 if __name__ == "__main__":

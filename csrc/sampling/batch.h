@@ -168,7 +168,8 @@ class BatchDrawer {
     hop.src = nodes_of(relation.src_type), hop.dst = nodes_of(relation.dst_type);
     hop.edges = {edges.data, edges.data + edges.capacity, edges.data + 2 * edges.capacity};
     if (relation.masses && fan_out != kAll) for_each(PickByWeight{hop}, most_rows, runtime_);
-    for_each_edge(DrawEdges{hop}, hop.row_starts, most_edges, runtime_);
+    for_each_edge(DrawSlots{hop}, hop.row_starts, most_edges, runtime_);
+    for_each(ReadSlots{hop}, most_edges, runtime_);
     edges.size = hop.edges_after;
     if (induces) return for_each(FindSources{hop}, most_edges, runtime_);
 

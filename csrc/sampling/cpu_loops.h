@@ -7,9 +7,10 @@
 
 namespace edgefuse::sampling {
 
-constexpr int64_t kTaskSize = 4 * kScanTile;
+constexpr int64_t kTaskSize = 8 * kScanTile;
+constexpr int64_t kLongestSerial = 4 * kTaskSize;  // less is not worth a meeting of the threads
 // A step that misses the cache names the address in `prefetch`, this many indices ahead.
-constexpr int64_t kPrefetchDistance = 16;
+constexpr int64_t kPrefetchDistance = 32;
 
 inline Word load_shared(const Word* place) { return __atomic_load_n(place, __ATOMIC_RELAXED); }
 
@@ -27,7 +28,7 @@ inline int64_t read_back(const int64_t* count, const Runtime&) { return *count; 
 
 template <class Body>
 void for_each_span(int64_t count, const Runtime& runtime, Body body) {
-  if (count <= kTaskSize) return body(0, count);
+  if (count <= kLongestSerial) return body(0, count);
   runtime.run_tasks(ceil_div(count, kTaskSize), [&](int64_t task) {
     body(task * kTaskSize, std::min((task + 1) * kTaskSize, count));
   });

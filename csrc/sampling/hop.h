@@ -1,5 +1,5 @@
-// One hop along one relation, in five steps: count each frontier node's draws, draw the edges,
-// claim their sources, find the first edge to each new node, and number the sources.
+// One hop along one relation, in six steps: count each frontier node's draws, draw their slots,
+// read those, claim their sources, find the first edge to each new node, and number the sources.
 #pragma once
 
 #include "sampling/nodes.h"
@@ -85,11 +85,11 @@ struct PickByWeight : Hop {
   }
 };
 
-struct DrawEdges : Hop {
+// Leaves each slot in place of the id.
+struct DrawSlots : Hop {
   EF_STEP int64_t count() const { return num_edges(); }
   EF_STEP void operator()(const Row& own, int32_t turn, int64_t edge) const {
-    const Entry entry = relation.entries[own.candidates.slot(pick(own, turn, edge))];
-    source(edge) = entry.source, column(edge) = own.column, id(edge) = entry.edge;
+    id(edge) = own.candidates.slot(pick(own, turn, edge)), column(edge) = own.column;
   }
   EF_STEP int32_t pick(const Row& own, int32_t turn, int64_t edge) const {
     if (own.takes_all) return turn;
@@ -97,6 +97,16 @@ struct DrawEdges : Hop {
     const int32_t size = own.candidates.size();
     return replace ? own.picks.with_replacement(turn, size)
                    : own.picks.without_replacement(turn, own.num_draws, size);
+  }
+};
+
+// A step of its own, so that a CPU can have many of these cache misses in flight.
+struct ReadSlots : Hop {
+  EF_STEP int64_t count() const { return num_edges(); }
+  EF_STEP const void* prefetch(int64_t edge) const { return relation.entries + id(edge); }
+  EF_STEP void operator()(int64_t edge) const {
+    const Entry entry = relation.entries[id(edge)];
+    source(edge) = entry.source, id(edge) = entry.edge;
   }
 };
 

@@ -1,6 +1,9 @@
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from edgefuse.data import read_graph
 
@@ -188,3 +191,37 @@ def test_a_row_of_totals_is_not_a_node(write, refusal):
     message = refusal(write("from,to\nann,bo\n"), features=nodes)
     assert message == "nodes.csv: line 4: 'Total' looks like a row of totals; remove it"
     assert read_graph(write("from,to\nann,bo\nbo,Total\n"), features=nodes).num_nodes == 3
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f2", "i8"])
+def test_an_array_of_features_is_mapped_and_never_written(write, tmp_path, dtype):
+    np.save(file := tmp_path / "x.npy", np.arange(8).reshape(4, 2).astype(dtype))
+    data = read_graph(write(TRIANGLE), features=file, labels=write("id,y\n3,1\n0,0\n", "y.csv"))
+    assert (data.x.dtype, data.x[3].tolist()) == (torch.float32, [6, 7])
+    assert (data.num_nodes, data.y.tolist()) == (4, [0, -1, -1, 1])
+    assert (str(file) in Path("/proc/self/maps").read_text()) == (dtype == "<f4")
+    data.x.zero_()
+    assert np.load(file).sum() == 28
+
+
+@pytest.mark.parametrize(
+    ("array", "edges", "options", "message"),
+    [
+        (np.ones(3), TRIANGLE, {}, "x.npy: must be 2-D numbers, got float64 [3]"),
+        (np.ones((3, 1), object), TRIANGLE, {}, "x.npy: is not a whole .npy array of numbers"),
+        (np.ones((2, 1)), TRIANGLE, {}, "x.npy: has 2 rows for 3 nodes"),
+        (np.ones((2, 1)), "source,target\nb,a\n", {}, "the graph's ids are others"),
+        (np.ones((2, 1)), "5,9\n", {"relabel": True}, "x.npy: has a row for each integer id"),
+    ],
+)
+def test_an_array_must_fit_the_graph(write, tmp_path, refusal, array, edges, options, message):
+    np.save(tmp_path / "x.npy", array)
+    assert message in refusal(write(edges), features=tmp_path / "x.npy", **options)
+
+
+def test_an_array_that_is_cut_short_or_absent_is_refused(write, tmp_path, refusal):
+    assert refusal(write(TRIANGLE), features=tmp_path / "x.npy").startswith("x.npy: ")
+    np.save(file := tmp_path / "x.npy", np.ones((3, 9)))
+    for length in (150, 20, 0):
+        file.write_bytes(file.read_bytes()[:length])
+        assert "x.npy: is not a whole" in refusal(write(TRIANGLE), features=file)

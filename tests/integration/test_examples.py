@@ -35,6 +35,13 @@ def test_example_for_the_compiler_learns(script, capsys):
     assert float(capsys.readouterr().out.splitlines()[-1].split(": ")[1]) > 0.8
 
 
+@pytest.mark.parametrize("script", ["sampled_link_prediction", "temporal_tables"])
+def test_a_pyg_program_learns_with_only_its_loader_imported_from_us(script, capsys):
+    assert (EXAMPLES / f"{script}.py").read_text().count("edgefuse") == 1
+    runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.splitlines()[-1].split(": ")[1]) > 0.85
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_learns(script, capsys):
     with on_our_kernels("cuda" if torch.cuda.is_available() else "cpu"):

@@ -51,6 +51,15 @@ def test_the_device_gathers_from_the_host_and_its_cache(kind, device):
     assert torch.equal(reader.take(ids.to(device)).cpu(), expected)
 
 
+def test_a_mapped_file_is_never_pinned_and_shared_memory_is(device, tmp_path):
+    device, x = torch.empty(0, device=device).device, torch.randn(NODES, 4)
+    torch.save(x, tmp_path / "x.pt")
+    mapped = HostRows(torch.load(tmp_path / "x.pt", mmap=True), device, pin=True)
+    shared = HostRows(x.share_memory_(), device, pin=True)
+    assert (mapped.is_direct, shared.is_direct) == (False, True)
+    assert mapped.take(torch.arange(9)).tolist() == shared.take(torch.arange(9)).tolist()
+
+
 def test_the_budget_goes_to_the_most_used_rows_of_any_type():
     uses = {"a": torch.tensor([5.0, 1, 9]), "b": torch.tensor([2.0, 7])}
 
@@ -111,6 +120,19 @@ def test_loaders_pin_a_tensor_where_it_lies_until_the_last_is_gone():
     gc.collect()
     assert not data.x.is_pinned()
     assert address not in host_rows._locks
+
+
+@pytest.mark.gpu
+def test_a_batch_sees_what_a_queued_step_writes():
+    data = graph().to("cuda")
+    data = Data(data.x * 0, adj_t=torch.sparse_coo_tensor(data.edge_index, data.x.new_zeros(2000)))
+    data.adj_t, sums = data.adj_t.coalesce(), []
+    for step, batch in enumerate(NeighborLoader(data, [2], batch_size=40)):
+        sums += [(batch.x - step).abs().sum(), (batch.adj_t._values() - step).abs().sum()]
+        torch.cuda._sleep(20_000_000)
+        data.x += 1
+        data.adj_t._values().add_(1)
+    assert not torch.stack(sums).any()
 
 
 @pytest.mark.gpu

@@ -8,7 +8,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import roc_auc_score
 from support.sampled_graphs import BOUGHT, BUYS, KNOWS, SIZES, check_batch, shop
 from torch.testing import assert_close
 from torch_geometric import loader as pyg_loader
@@ -219,6 +218,7 @@ def test_coras_held_out_links_are_predicted_from_sampled_batches(shared_data, tm
             F.binary_cross_entropy_with_logits(scores(batch), batch.edge_label).backward()
             optimizer.step()
     loader = LinkNeighborLoader(test, [10, 10], test.edge_label_index, batch_size=512)
-    found = roc_auc_score(test.edge_label, torch.cat([scores(batch).detach() for batch in loader]))
-    print(f"ROC AUC {found:.3f}")
-    assert found >= 0.90
+    out, is_real = torch.cat([scores(batch) for batch in loader]), test.edge_label.bool()
+    roc_auc = float((out[is_real, None] > out[~is_real]).float().mean())
+    print(f"ROC AUC {roc_auc:.3f}")
+    assert roc_auc >= 0.90

@@ -222,7 +222,7 @@ def test_pygs_forms_of_typed_arguments():
     assert (batch.title, batch["user"].input_id.tolist()) == ("shop", [0, 5, 10])
     assert batch.num_edges - 1 == batch[BOUGHT].num_edges == mask[data[BUYS].edge_index[0]].sum()
     twin = NeighborLoader(data, [9], "item", neighbor_sampler=loader.node_sampler)
-    assert (len(twin), twin([0])[BUYS].num_edges) == (9, 0)
+    assert (len(twin), twin([0])[BUYS].e_id.tolist()) == (9, [])
     with pytest.raises(ValueError, match="Missing number of neighbors"):
         NeighborLoader(data, {BUYS: [1]}, "user")
     with pytest.raises(ValueError, match="one node type and no times"):

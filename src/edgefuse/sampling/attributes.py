@@ -44,6 +44,7 @@ class Attributes:
             key: topology.matrix_of(stores.get(key, {}))
             for key, topology in sampler.topologies.items()
         }
+        self.has_matrices = any(matrix is not None for matrix in self._matrices.values())
         self.readers: dict[tuple[Key, str, str | None], HostRows] = {
             (each.key, each.name, each.ids_name): HostRows(each.values, device, pin)
             for each in self._attributes({})
@@ -87,9 +88,8 @@ class Attributes:
         whole = all_stores(batch)[None]
         for key, fields in gathered.fields.items():
             if present := {name: value for name, value in fields.items() if value is not None}:
-                store = whole if key is None else batch[key]
-                for name, value in present.items():
-                    store[name] = value
+                # Assigning them one by one would take a tenth of a batch's time on a GPU.
+                (whole if key is None else batch[key])._mapping.update(present)
         batch._mark_short_lived()
         return batch
 

@@ -183,8 +183,13 @@ class Epochs:
                 sample = self._checked(sample.updated_from(transform(sample.to_pyg())))
             return attributes.begin(sample, inputs.fields(sample.metadata), is_early)
 
-        def beside(work: Callable[[Any], Any]) -> Callable[[Any], Enqueued]:
-            return lambda job: outside_inference_mode(lambda: side.run(work, job))
+        def draw_beside(job: Job) -> Enqueued:
+            return side.run(draw, job)
+
+        def gather_beside(drawn: Enqueued) -> Enqueued:
+            if not is_early and (attributes.has_matrices or transform):  # they read the device
+                side.follow_caller()
+            return side.run(gather, drawn)
 
         def at_its_turn(result: Enqueued) -> Any:
             if attributes.readers and not is_early:  # the loop may then write to host memory
@@ -193,10 +198,10 @@ class Epochs:
             return outside_inference_mode(lambda: attributes.finish(gathered, is_early))
 
         with side:
-            draws = map_ahead(beside(draw), jobs, self.num_workers, side.gpus)
+            draws = map_ahead(draw_beside, jobs, self.num_workers, side.gpus)
             # A batch gathered at its turn sees what the loop has written to `data` so far.
             workers, gpus = (self.num_workers, side.gpus) if is_early else (0, [])
-            results = map_ahead(beside(gather), draws, workers, gpus)
+            results = map_ahead(gather_beside, draws, workers, gpus)
             try:
                 yield from map(at_its_turn, results)
             finally:

@@ -1,7 +1,7 @@
 """Brings the rows of an attribute from host memory, or a mapped file, to the device."""
 
+import contextlib
 import math
-import os
 import weakref
 from typing import Any
 
@@ -90,9 +90,7 @@ class PageLock:
         start, size = storage.data_ptr(), storage.nbytes()
         if (lock := _locks.get(start)) is not None:
             return lock if size <= lock._size else None
-        # A tensor may be a mapped file, and one of that size must stay pageable.
-        is_too_large = size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        if not may_lock or is_too_large or values.is_pinned():
+        if not may_lock or values.is_pinned() or _is_in_file(start):
             return None
         anchor = torch.empty(0, device=device)
         if not kernels_on(device).lock_pages(start, size, anchor):
@@ -110,6 +108,18 @@ _locks: weakref.WeakValueDictionary[int, PageLock] = weakref.WeakValueDictionary
 
 def _unlock(start: int, anchor: Tensor, _kept_until_now: torch.UntypedStorage) -> None:
     kernels_on(anchor.device).lock_pages(start, 0, anchor)
+
+
+def _is_in_file(address: int) -> bool:
+    """Pinning a mapped file would read all of it, and might give each rank a copy."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as mappings:
+        for mapping in mappings:
+            span, access, _offset, _device, inode, *path = mapping.split()
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < end:
+                is_shared_memory = access.endswith("s") and "".join(path).startswith("/dev/")
+                return inode != "0" and not is_shared_memory
+    return True
 
 
 def _layout_of(values: Tensor | np.ndarray) -> tuple[Any, ...]:

@@ -50,26 +50,25 @@ class NodeInputs:
 
     def check(self) -> None:
         """As in PyG, the caller's tensor of ids is not copied, so it may have changed."""
-        self._checked(self.data.node)
+        check_bounds(Bounds("input_nodes", self.data.node, 0, self._count - 1))
 
     def seeds(self, positions: Tensor, key: int) -> Seeds:
-        chosen, times = self.data[positions], self._sampler.times
-        nodes = self._checked(chosen.node).long()
-        seed_times = None
-        if self._times is not None:
-            seed_times = self._times[positions]
-        elif times is not None:
-            seed_times = times.of_nodes[self._type][nodes]
-        return Seeds({self._type: nodes}, (chosen.input_id.clone(), chosen.time), seed_times)
+        def chosen(values: Tensor | None) -> Tensor | None:
+            return None if values is None else values.index_select(0, positions)
+
+        nodes = self.data.node.index_select(0, positions).long()
+        if nodes.numpy().view("u8").max(initial=0) >= self._count:  # quicker than `check`
+            self.check()
+        input_id = positions.clone() if self.data.input_id is None else chosen(self.data.input_id)
+        times = chosen(self._times)
+        if times is None and self._sampler.times is not None:
+            times = self._sampler.times.of_nodes[self._type].index_select(0, nodes)
+        return Seeds({self._type: nodes}, (input_id, chosen(self.data.time)), times)
 
     def fields(self, metadata: tuple[Any, ...]) -> Fields:
         input_id, time = metadata
         own = {"input_id": input_id, "batch_size": len(input_id)}
         return {self._type: own if time is None else own | {"seed_time": time}}
-
-    def _checked(self, nodes: Tensor) -> Tensor:
-        check_bounds(Bounds("input_nodes", nodes, 0, self._count - 1))
-        return nodes
 
 
 def _with_type(input_nodes: Any, sampler: Sampler) -> tuple[NodeType, Any]:

@@ -212,9 +212,11 @@ class Sampler:
         inputs = None if inputs is None else deliver(inputs, self.device)
         sample = Sample({}, {}, draw.seeds.metadata)
         for node_type, ends in zip(self.sizes, node_ends, strict=True):
-            ids, *rest = next(results)[:, : ends[-1]].long()
-            groups = rest[0] if rest else None
-            groups = groups if groups is None or inputs is None else inputs[groups]
+            nodes, groups = next(results), None
+            ids = nodes[0, : ends[-1]].long()
+            if settings.disjoint:
+                groups = nodes[1, : ends[-1]]
+                groups = groups.long() if inputs is None else inputs[groups]
             sample.nodes[node_type] = SampledNodes(ids, groups, None if induces else _steps(ends))
         for edge_type, ends in zip(self.edge_types, edge_ends, strict=True):
             if induces:  # a last hop has listed all the nodes' edges, also those from outside

@@ -46,6 +46,7 @@ def test_ranks_train_as_one_process_does_and_only_rank_0_writes(ranks, device):
     )
     flags = [*small_data(), *model, "--device", device]
     keys = {"num_neighbors": [-1, -1], "accumulation_steps": 2, "optimizer": {"name": "sgd"}}
+    keys["keep_on_host"] = "features" if ranks == 2 else None  # which the ranks then share
     alone = train(*flags, *settings(batch_size=12, **keys), out="alone")
     run_ranks(ranks, *absolute(*flags, *settings(batch_size=12 // ranks, **keys)))
 

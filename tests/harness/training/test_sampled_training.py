@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support.training import (
@@ -113,7 +114,7 @@ def test_a_sampled_run_learns_resumes_and_validates(keep_on_host, device, capsys
     unbroken = train(*flags, *settings(6, **keys), out="unbroken")
     assert unbroken["test_acc"] > 0.7
     train(*flags, *settings(2, **keys), out="broken")
-    loader = {"num_workers": 2, "pin_memory": True}
+    loader = {"num_workers": 2, "pin_memory": True, "cache_mib": 1}
     assert train(*flags, *settings(6, **keys, **loader), "--resume", out="broken") == unbroken
     assert "no effect" not in capsys.readouterr().err
 
@@ -123,6 +124,35 @@ def test_a_sampled_run_learns_resumes_and_validates(keep_on_host, device, capsys
         validate.main(["--checkpoint", "broken", "--device", device, "--json-out", "s.json"]) == 0
     )
     assert read("s.json", ".")["test_loss"] == unbroken["test_loss"]
+
+
+def test_a_mapped_file_trains_as_loaded_features_do_and_is_not_copied(device, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, edges = rng.normal(size=(60, 4)).astype("f4"), rng.integers(60, size=(200, 2))
+    np.save("x.npy", x)
+    np.savez("graph.npz", edges=edges, y=x.argmax(1))
+    np.savez("whole.npz", edges=edges, y=x.argmax(1), x=x)
+    addresses, build_loader = [], sampled.build_loader
+
+    def noting(task, settings):
+        addresses.append(task.features.data_ptr())
+        return build_loader(task, settings)
+
+    def run(name, **files):
+        Path("own.yaml").write_text(json.dumps({"dataset": files | {"allow_random_split": True}}))
+        keys = settings(2, num_neighbors=[2], keep_on_host="features", cache_mib=1)
+        return train("--dataset", "own.yaml", *small_model(), *keys, "--device", device, out=name)
+
+    expected = run("loaded", path="whole.npz")
+    monkeypatch.setattr(sampled, "build_loader", noting)
+    arrays, open_memmap = [], np.lib.format.open_memmap
+    monkeypatch.setattr(
+        np.lib.format,
+        "open_memmap",
+        lambda *a, **k: arrays.append(open_memmap(*a, **k)) or arrays[-1],
+    )
+    assert run("mapped", path="graph.npz", features="x.npy") == expected
+    assert addresses == [arrays[-1].ctypes.data]
 
 
 def test_validation_takes_the_loader_flags(monkeypatch):

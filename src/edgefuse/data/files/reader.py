@@ -19,6 +19,7 @@ from edgefuse.data.files.formats import read_edges, read_table
 from edgefuse.data.files.id_column import choose_id, with_any_header
 from edgefuse.data.files.ids import IdColumn, Numbering, number_nodes
 from edgefuse.data.files.label_copies import refuse_label_copies
+from edgefuse.data.files.mapped import attach_features
 from edgefuse.data.files.node_table import NodeRows, read_node_table, refuse_totals
 from edgefuse.data.files.options import Column, Options
 from edgefuse.data.files.text import format_suffix, read_text
@@ -68,7 +69,8 @@ def read_graph(
         edge_columns: The source and the target. By default those so named, or the first two.
         weight_column: By default one named ``weight``, or with no header a third of numbers.
             False reads no weights.
-        features: A table with a row for each node, or JSON with a list for each.
+        features: A table with a row for each node, JSON with a list for each, or a ``.npy``
+            array whose row i is node i. That is mapped, not read.
         labels: A table with a row for each labelled node. By default that of the features.
         id_column: The node's id in those tables. By default one named ``id``, or the one that
             holds the edges' nodes.
@@ -135,6 +137,9 @@ def read_graph(
     )
     file = Path(path).expanduser()
     feature_file, label_file = (Path(p).expanduser() if p else None for p in (features, labels))
+    array_file = None
+    if feature_file and feature_file.suffix.lower() == ".npy":
+        array_file, feature_file, relabel = feature_file, None, relabel or False
     with blame(file):
         edges = read_edges(file, options, undirected=undirected)
         data = edges.data
@@ -155,6 +160,9 @@ def read_graph(
         data.node_ids = numbering.ids if is_text else torch.from_numpy(numbering.ids)
     if tables:
         _join_tables(data, tables, numbering, file, options)
+    if array_file:
+        with blame(array_file):
+            attach_features(data, array_file)
     roles = [(file, edges.roles), *((table, rows.roles) for table, rows in tables.items())]
     if named := {f"{f.name}: {name}": role for f, some in roles for name, role in some.items()}:
         data.column_roles = named

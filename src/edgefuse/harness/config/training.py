@@ -110,6 +110,7 @@ class TrainingSettings(Section):
     batch_size: PositiveInt | None = None
     num_workers: Annotated[int, Field(ge=0, le=1024)] = 0
     pin_memory: bool = False
+    cache_mib: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     @field_validator("splits", mode="wrap")
     @classmethod

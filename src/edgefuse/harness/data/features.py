@@ -93,7 +93,8 @@ class FeatureEncoding(BaseModel):
             x = pad(x, (0, width - x.size(1)))
         if x.size(1) != width:
             raise InputError(f"has {x.size(1)} features, and the model was trained with {width}")
-        is_missing = x.isnan()
+        # A mapped file may be larger than the memory, so it gets no mask that it does not need.
+        is_missing = x[:, :0].isnan() if _is_finite(x) and not self.gaps else x.isnan()
         if is_missing.any():
             x = torch.where(is_missing, torch.tensor(self.fill), x)
         if any(self.shift) or set(self.scale) - {1}:
@@ -150,11 +151,15 @@ def _numbers(data: Data, source: str, names: list[str]) -> Tensor:
     if source == "table" and names != data.feature_names:
         position = {name: index for index, name in enumerate(data.feature_names)}
         x = x[:, [position[name] for name in names]]
-    if len(bad := x.isinf().nonzero()):
+    if not _is_finite(x) and len(bad := x.isinf().nonzero()):
         node, column = bad[0].tolist()
         title = repr(names[column]) if names else column
         raise InputError(f"feature {title} of node {node} is {float(x[node, column])}")
     return x
+
+
+def _is_finite(x: Tensor) -> bool:
+    return not x.numel() or all(extreme.isfinite() for extreme in x.aminmax())
 
 
 def _one_hot(data: Data, name: str, known: list[str | None]) -> Tensor:

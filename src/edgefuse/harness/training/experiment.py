@@ -28,6 +28,7 @@ _LOADER_KEYS: dict[str, tuple[object, ...]] = {
     "batch_size": (None, 1),
     "num_workers": (0,),
     "pin_memory": (False,),
+    "cache_mib": (0,),
     "keep_on_host": (None,),
 }
 

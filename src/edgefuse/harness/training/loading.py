@@ -17,7 +17,9 @@ from edgefuse.harness.data.sources import load_data, load_inferring_undirected, 
 from edgefuse.harness.data.splits import num_own_splits
 from edgefuse.harness.data.task import NodeTask, Trained, prepare_task
 from edgefuse.harness.training import ranks
+from edgefuse.harness.training.display import warn
 from edgefuse.harness.training.resume import data_checksum
+from edgefuse.sampling import share_among_ranks
 
 
 class Loaded(NamedTuple):
@@ -58,6 +60,8 @@ def load(
     if ranks.count() > 1 and not settings.num_neighbors:
         with blame(dataset.origin):
             data = DataPart.cut(data, dataset, splits, checksum, device, trained)
+    elif ranks.count() > 1 and settings.keep_on_host:
+        _share_features(data, dataset)
     return Loaded(data, checksum, splits, dataset)
 
 
@@ -81,6 +85,16 @@ def place_task(
         labels=task.labels.to(device),
         nodes={part: ids.to(device) for part, ids in task.nodes.items()},
     )
+
+
+def _share_features(data: Data, dataset: DatasetConfig) -> None:
+    """The ranks of a machine then hold one copy, as they do of a mapped file."""
+    is_mapped = (dataset.dataset.features or "").lower().endswith(".npy")
+    if data.x is not None and data.x.layout == torch.strided and not is_mapped:
+        try:
+            data.x = share_among_ranks(data.x)
+        except OSError as error:
+            warn(f"each rank keeps its own copy of the features: {error}")
 
 
 def _check_stored_parts(folder: str, settings: TrainingSettings) -> None:

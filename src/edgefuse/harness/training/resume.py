@@ -27,6 +27,7 @@ _FREE_KEYS = (
     "dataset.relabel",
     "dataset.partitioning",
     "dataset.partitions",
+    "training.cache_mib",
     "training.checkpoint_interval",
     "training.device",
     "training.log_interval",

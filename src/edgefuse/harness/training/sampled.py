@@ -44,6 +44,7 @@ def build_loader(task: NodeTask, settings: TrainingSettings) -> NeighborLoader:
         num_workers=settings.num_workers,
         filter_per_worker=True,
         pin_memory=settings.pin_memory,
+        cache_bytes=settings.cache_mib * 2**20,
         distributed=dist.is_initialized(),
     )
 
