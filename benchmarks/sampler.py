@@ -8,6 +8,7 @@ On the CPU, DGL's `NeighborSampler` is among them if it is installed. Prints Mar
 """
 
 import argparse
+import importlib.util
 import itertools
 import statistics
 import time
@@ -18,7 +19,7 @@ from torch_geometric.data import Data
 
 from edgefuse.harness.config.device import gpu_name
 from edgefuse.library_imports import import_dgl
-from edgefuse.sampling import LinkNeighborLoader, NeighborLoader
+from edgefuse.sampling import LinkNeighborLoader, NeighborLoader, SampledBatch
 
 FAN_OUTS, BATCH_SIZE, FEATURES = [15, 10, 5], 1024, 100
 KEYS = {"batch_size": BATCH_SIZE, "shuffle": True, "seed": 0}
@@ -59,50 +60,48 @@ class DglBatches:
         return (self._sampler.sample(self._graph, ids) for ids in self._seeds.split(BATCH_SIZE))
 
 
-def contenders(args):
-    device, sizes = args.device, (args.shrink, args.train_nodes)
-    graph, seeds = graph_and_seeds(args.graph, device, *sizes)
+def sampling(args, graph, seeds):
     plain = NeighborLoader(graph, FAN_OUTS, seeds, **KEYS)
+    first = next(iter(plain))
+    keys = {"neighbor_sampler": plain.node_sampler, "transform": SampledBatch.layer_graphs}
+    yield f"Sampling {first.num_nodes:,} nodes and {first.num_edges:,} edges", plain
+    yield "Sampling and `layer_graphs()`", NeighborLoader(graph, FAN_OUTS, seeds, **KEYS, **keys)
+    if args.device.type == "cpu" and importlib.util.find_spec("dgl"):
+        yield "DGL's `NeighborSampler`", DglBatches(graph, seeds)
 
-    def sharing(data, **keys):
-        return NeighborLoader(
-            data, FAN_OUTS, seeds, neighbor_sampler=plain.node_sampler, **KEYS, **keys
-        )
 
-    group = {"Sampling": plain}
-    group["Sampling and `layer_graphs()`"] = sharing(graph, transform=lambda b: b.layer_graphs())
-    if device.type == "cpu":
-        try:
-            group["DGL's `NeighborSampler`"] = DglBatches(graph, seeds)
-        except ImportError as error:
-            print(f"{error}\n")
-    yield graph, group
+def features(args, graph, seeds):
+    x = torch.randn(graph.num_nodes, FEATURES, device=args.device)
+    on_device = NeighborLoader(with_attributes(graph, x=x), FAN_OUTS, seeds, **KEYS)
+    yield "Sampling and gathering the features", on_device
+    if x.is_cuda:
+        data = with_attributes(graph, x=x.cpu())
+        keys = KEYS | {"neighbor_sampler": on_device.node_sampler, "pin_memory": True}
+        for name, size in (("from pinned host memory", 0), ("with a fifth cached", x.nbytes // 5)):
+            yield (
+                f"The same {name}",
+                NeighborLoader(data, FAN_OUTS, seeds, cache_bytes=size, **keys),
+            )
 
-    x = torch.randn(graph.num_nodes, FEATURES, device=device)
-    group = {"Sampling and gathering the features": sharing(with_attributes(graph, x=x))}
-    if device.type == "cuda":
-        on_host = with_attributes(graph, x=x.cpu())
-        group["The same from pinned host memory"] = sharing(on_host, pin_memory=True)
-        group["The same with a fifth cached"] = sharing(on_host, cache_bytes=x.nbytes // 5)
-    yield graph, group
 
-    numbers = torch.rand(graph.num_edges, device=device)
-    data = with_attributes(graph, edge_number=numbers)
+def kinds(args, graph, seeds):
+    data = with_attributes(graph, edge_number=torch.rand(graph.num_edges, device=args.device))
     keys = {"input_time": torch.full([len(seeds)], 0.5), "time_attr": "edge_number"}
-    group = {"By time": NeighborLoader(data, FAN_OUTS, seeds, **KEYS, **keys)}
-    group["By weight"] = NeighborLoader(data, FAN_OUTS, seeds, weight_attr="edge_number", **KEYS)
+    yield "By time", NeighborLoader(data, FAN_OUTS, seeds, **KEYS, **keys)
+    yield "By weight", NeighborLoader(data, FAN_OUTS, seeds, weight_attr="edge_number", **KEYS)
     links = graph.edge_index[:, torch.randint(graph.num_edges, seeds.shape)]
-    keys = KEYS | {"batch_size": BATCH_SIZE // 4, "neg_sampling": "binary"}
-    group[f"{BATCH_SIZE // 4} links and their negatives, links excluded"] = LinkNeighborLoader(
-        graph, FAN_OUTS, links, exclude_label_edges=True, **keys
-    )
-    yield graph, group
+    keys = {"batch_size": BATCH_SIZE // 4, "neg_sampling": "binary", "exclude_label_edges": True}
+    name = f"{BATCH_SIZE // 4} links, excluded, and their negatives"
+    yield name, LinkNeighborLoader(graph, FAN_OUTS, links, **KEYS | keys)
 
-    group = {}
+
+def growth(args, *_):
     for name in ("skewed-5m", "skewed-50m"):
-        other, seeds = graph_and_seeds(name, device, *sizes)
-        group[f"Sampling `{name}`"] = NeighborLoader(other, FAN_OUTS, seeds, **KEYS)
-    yield graph, group
+        graph, seeds = graph_and_seeds(name, args.device, args.shrink, args.train_nodes)
+        yield f"Sampling `{name}`", NeighborLoader(graph, FAN_OUTS, seeds, **KEYS)
+
+
+SECTIONS = {section.__name__: section for section in (sampling, features, kinds, growth)}
 
 
 def main(argv=None):
@@ -111,6 +110,7 @@ def main(argv=None):
     )
     add = parser.add_argument
     add("graph", nargs="?", default="products-sized", help="a generated graph, or a graph file")
+    add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     add("--shrink", type=int, default=1, help="divide the nodes by this")
     add("--train-nodes", type=int, default=200_000)
     add("--batches", type=int, default=50, help="the most batches in a pass")
@@ -119,16 +119,14 @@ def main(argv=None):
     args = parser.parse_args(argv)
 
     torch.manual_seed(0)
-    for index, (graph, group) in enumerate(contenders(args)):
-        if index == 0:
-            first = next(iter(group["Sampling"]))
-            print(
-                f"{gpu_name(args.device) or f'CPU, {torch.get_num_threads()} threads'}, torch "
-                f"{torch.__version__}. {args.graph}: {graph.num_nodes:,} nodes, "
-                f"{graph.num_edges:,} edges. The first batch has {first.num_nodes:,} nodes and "
-                f"{first.num_edges:,} edges.\n\n"
-                "| Loader alone | ms a batch | Range |\n|---|--:|--:|"
-            )
+    graph, seeds = graph_and_seeds(args.graph, args.device, args.shrink, args.train_nodes)
+    print(
+        f"{gpu_name(args.device) or f'CPU, {torch.get_num_threads()} threads'}, torch "
+        f"{torch.__version__}. {args.graph}: {graph.num_nodes:,} nodes, {graph.num_edges:,} edges."
+        "\n\n| Loader alone | ms a batch | Range |\n|---|--:|--:|"
+    )
+    for section in args.sections:
+        group = dict(SECTIONS[section](args, graph, seeds))
         passes = [
             [milliseconds(loader, args.device, args.batches) for loader in group.values()]
             for _ in range(args.passes + 1)

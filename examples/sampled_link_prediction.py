@@ -3,13 +3,14 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric import seed_everything
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import GraphSAGE, to_hetero
 from torch_geometric.transforms import RandomLinkSplit, ToUndirected
 
 from edgefuse.sampling import LinkNeighborLoader  # was: from torch_geometric.loader import ...
 
-torch.manual_seed(0)
+seed_everything(0)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 # Users mostly buy items of one of ten genres. Only the items' features hint at a genre.

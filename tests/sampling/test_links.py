@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from support.sampled_graphs import BOUGHT, BUYS, KNOWS, SIZES, check_batch, shop
 from torch.testing import assert_close
 from torch_geometric import loader as pyg_loader
+from torch_geometric import seed_everything
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
 from torch_geometric.sampler import NegativeSampling
@@ -200,7 +201,7 @@ def test_a_mistake_is_named(keys, message):
 def test_coras_held_out_links_are_predicted_from_sampled_batches(shared_data, tmp_path):
     (tmp_path / "Cora").mkdir()
     (tmp_path / "Cora" / "raw").symlink_to(shared_data / "planetoid" / "Cora" / "raw")
-    torch.manual_seed(0)
+    seed_everything(0)
     split = RandomLinkSplit(0.05, 0.1, is_undirected=True, add_negative_train_samples=False)
     train, _, test = split(Planetoid(tmp_path, "Cora", transform=NormalizeFeatures())[0])
     convs = torch.nn.ModuleList([ef.nn.GCNConv(1433, 128), ef.nn.GCNConv(128, 64)])

@@ -15,7 +15,8 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import trim_to_layer
 
 import edgefuse as ef
-from edgefuse.sampling import NeighborLoader
+from edgefuse import native
+from edgefuse.sampling import NeighborLoader, kernels
 from edgefuse.sampling.schedule import EvenSchedule, Schedule
 
 NODES, EDGES, NAN = 90, 425, float("nan")
@@ -194,6 +195,16 @@ def test_other_forms_of_graphs_and_seeds(device):
     assert list(sizes) == [40, 40]
     no_edges = Data(edge_index=data.edge_index[:, :0], num_nodes=2)
     assert drawn(NeighborLoader(no_edges, [2, -1])) == [([0], []), ([1], [])]
+
+
+def test_without_kernels_the_cause_is_named(monkeypatch):
+    monkeypatch.setattr(kernels, "kernels_on", lambda device: None)
+    monkeypatch.setattr(native, "build_failure", lambda unit: unit.device == "cuda" and "no nvcc")
+    with pytest.warns(UserWarning, match="samples on the CPU, which is slower: no nvcc"):
+        assert kernels.sampling_device(torch.device("cuda", 0)).type == "cpu"
+    monkeypatch.setattr(native, "build_failure", lambda unit: "no c++")
+    with pytest.raises(native.BuildError, match=r"sampling needs .* prebuilt wheel: no c\+\+"):
+        NeighborLoader(graph(), [2])
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -158,6 +158,9 @@ def test_times_beyond_the_precision_of_floats_stay_apart():
     ever = torch.tensor([torch.inf, -torch.inf])
     loader = NeighborLoader(data, [-1], [0, 0], ever, time_attr="time")
     assert [batch.num_edges for batch in loader] == [2, 0]
+    data.float_time = data.time.double()
+    with pytest.raises(ValueError, match="input_time holds integers too large to compare"):
+        NeighborLoader(data, [-1], input_time=data.time, time_attr="float_time")
 
 
 @pytest.mark.parametrize("keys", [{"subgraph_type": "induced"}, {"directed": False}], ids=str)

@@ -48,6 +48,8 @@ class Times:
     def read(self, name: str, values: Any, count: int, things: str) -> Tensor:
         times = one_for_each(name, values, count, things)
         if self._is_float:
+            if not times.is_floating_point() and (times.double().long() != times).any():
+                raise ValueError(f"{name} holds integers too large to compare with float times")
             bits = (times.double() + 0.0).view(torch.int64)  # adding zero turns -0.0 into 0.0
             return torch.where(bits < 0, bits ^ _LATEST, bits)
         if times.is_floating_point():
