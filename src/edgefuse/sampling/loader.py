@@ -38,6 +38,7 @@ class NeighborLoader(Epochs, pyg.NeighborLoader):
         neighbor_sampler: another loader's sampler, whose index and settings this one then shares.
         batch_size: the seeds in one batch of one rank.
         seed: decides every batch of every epoch. By default PyTorch's generator draws it.
+            Each pass is a new epoch, and `set_epoch(epoch)` chooses the next.
         device: where batches arrive. By default that is a GPU if any of `data` is on one.
         num_workers: threads that sample ahead. They do not change the batches.
         distributed: shares each epoch among the ranks of the default process group.
