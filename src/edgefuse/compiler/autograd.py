@@ -10,7 +10,7 @@ from torch import Tensor
 from edgefuse.compiler.codegen.executable import Executable
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.program import Program
-from edgefuse.context import is_intercepted, is_transformed
+from edgefuse.context import is_intercepted, is_transformed, with_memory
 from edgefuse.graph import Graph
 from edgefuse.graph.snapshot import LIBRARY, TAGS, prepared_store
 from edgefuse.graph.store import EdgeStore
@@ -78,7 +78,8 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call, shapes, program = ctx.call, ctx.shapes, ctx.call.program
         cotangents = tuple(
-            None if k in program.constant_outputs else g for k, g in enumerate(cotangents)
+            None if g is None or k in program.constant_outputs else with_memory(g)
+            for k, g in enumerate(cotangents)
         )
         if call.detour and (found := call.detour(cotangents)) is not None:
             return (None, *found)
@@ -134,10 +135,9 @@ def _run(executable: Executable, call: Invocation, inputs: Sequence[Tensor | Non
     if not (is_intercepted() or call.graphs[0]._store.traced):
         with torch._C._DisableAutocast():
             return executable.run(Arguments(call.graphs, inputs, call.scalars))
-    _executables[executable.name] = executable
     stores = [graph._store.with_key() for graph in call.graphs]
     return torch.ops.edgefuse.edge_program.default(
-        executable.name,
+        register(executable),
         [store.edge_index for store in stores],
         [store.key for store in stores],
         [size for store in stores for size in (store.num_src, store.num_dst)],
@@ -148,6 +148,12 @@ def _run(executable: Executable, call: Invocation, inputs: Sequence[Tensor | Non
 
 
 _executables: dict[str, Executable] = {}
+executable_named = _executables.__getitem__
+
+
+def register(executable: Executable) -> str:
+    """Returns the name by which the operator finds it."""
+    return _executables.setdefault(executable.name, executable).name
 
 
 def _arguments(store_of: Callable[..., EdgeStore], name: str, *lists: Any) -> Arguments:
