@@ -44,6 +44,7 @@ def as_matrix(batch, layer, x):
 
 
 CONTENDERS = {
+    "edgefuse, replayed": (ef.nn.SAGEConv, as_graph),
     "edgefuse": (ef.nn.SAGEConv, as_graph),
     "PyG, `edge_index`": (pyg.SAGEConv, as_tensor),
     "PyG, sparse matrix": (pyg.SAGEConv, as_matrix),
@@ -68,7 +69,7 @@ def build_step(name, device):
         optimizer.step()
         return loss.detach()
 
-    return step
+    return ef.capture(step) if name.endswith("replayed") else step
 
 
 def seconds(device, action, items):
@@ -91,7 +92,7 @@ def report_model(name, loader, epochs):
     step = build_step(name, device)
     with record_backends() as ran:
         losses = [step(batch) for batch in few(loader)]
-    assert ran == ({device.type} if name == "edgefuse" else set()), ran
+    assert ran == ({device.type} if name.startswith("edgefuse") else set()), ran
     # New batches, so that this includes building their plans.
     alone = 1e3 * seconds(device, step, list(few(loader))) / len(losses)
     if device.type == "cuda":

@@ -22,6 +22,20 @@ struct CopyColumns {
   }
 };
 
+// Temporary memory that the hops share, since an allocation takes as long as a launch.
+template <class T>
+class Workspace {
+ public:
+  T* get(int64_t count, const Runtime& runtime) {
+    if (count > count_) memory_ = runtime.allocate(count * sizeof(T)), count_ = count;
+    return static_cast<T*>(memory_.get());
+  }
+
+ private:
+  std::shared_ptr<void> memory_;
+  int64_t count_ = 0;
+};
+
 class BatchDrawer {
  public:
   BatchDrawer(const DrawBatch& call, const Runtime& runtime)
@@ -143,8 +157,8 @@ class BatchDrawer {
     Result &edges = results_[num_types_ + index], &sources = results_[relation.src_type];
     if (induces) edges.size = zero_;
 
-    Scratch scratch(runtime_);
     const int64_t most_rows = results_[relation.dst_type].capacity;
+    int64_t* const row_sums = by_row_.get(Prefix<int64_t>::size(most_rows), runtime_);
     Hop hop{.relation = relation,
             .fan_out = fan_out,
             .replace = call_.replace,
@@ -160,7 +174,7 @@ class BatchDrawer {
             .nodes_before = sources.size,
             .edges_after = call_.counts + 2 * turn,
             .nodes_after = call_.counts + 2 * turn + 1,
-            .row_starts = Prefix<int64_t>::of(most_rows, arrivals_, scratch)};
+            .row_starts = Prefix<int64_t>::in(row_sums, most_rows, arrivals_)};
     scan(CountDraws{hop}, hop.row_starts, most_rows, runtime_);
 
     const int64_t most_edges = is_bounded() ? edges.capacity : grow(hop, index, !induces);
@@ -169,13 +183,13 @@ class BatchDrawer {
     hop.edges = {edges.data, edges.data + edges.capacity, edges.data + 2 * edges.capacity};
     if (relation.masses && fan_out != kAll) for_each(PickByWeight{hop}, most_rows, runtime_);
     for_each_edge(DrawSlots{hop}, hop.row_starts, most_edges, runtime_);
-    for_each(ReadSlots{hop}, most_edges, runtime_);
     edges.size = hop.edges_after;
-    if (induces) return for_each(FindSources{hop}, most_edges, runtime_);
+    if (induces) return for_each(ReadSlots{hop}, FindSources{hop}, most_edges, runtime_);
 
-    hop.cells = scratch.empty<uint32_t>(2 * most_edges), hop.claims = hop.cells + most_edges;
-    hop.new_nodes = Prefix<int32_t>::of(most_edges, arrivals_, scratch);
-    for_each(ClaimSources{hop}, most_edges, runtime_);
+    hop.cells = by_edge_.get(2 * most_edges + Prefix<uint32_t>::size(most_edges), runtime_);
+    hop.claims = hop.cells + most_edges;
+    hop.new_nodes = Prefix<uint32_t>::in(hop.claims + most_edges, most_edges, arrivals_);
+    for_each(ReadSlots{hop}, ClaimSources{hop}, most_edges, runtime_);
     scan(FindNewNodes{hop}, hop.new_nodes, most_edges, runtime_);
     const bool is_last = 2 * (turn + 1) == call_.num_logged();
     for_each(NumberSources{hop, is_last}, most_edges, runtime_);
@@ -189,6 +203,8 @@ class BatchDrawer {
   uint32_t* const arrivals_;
   std::vector<Result> results_;
   std::vector<Table> tables_;
+  Workspace<int64_t> by_row_;
+  Workspace<uint32_t> by_edge_;
 };
 
 void run(const DrawBatch& call, const Runtime& runtime) { BatchDrawer(call, runtime).draw(); }

@@ -51,6 +51,13 @@ void for_each(const Step& shared, int64_t, const Runtime& runtime) {
   });
 }
 
+// Two passes, so that each can prefetch.
+template <class First, class Second>
+void for_each(const First& first, const Second& second, int64_t bound, const Runtime& runtime) {
+  for_each(first, bound, runtime);
+  for_each(second, bound, runtime);
+}
+
 template <class Step, class Sum>
 void scan(const Step& shared, const Prefix<Sum>& prefix, int64_t, const Runtime& runtime) {
   const int64_t count = shared.count();

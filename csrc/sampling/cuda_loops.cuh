@@ -40,6 +40,20 @@ void for_each(const Step& step, int64_t bound, const Runtime& runtime) {
   launch_loop(step_kernel<Step>, kLoopThreads, bound, runtime, step);
 }
 
+template <class First, class Second>
+struct Both {
+  First first;
+  Second second;
+
+  EF_STEP int64_t count() const { return first.count(); }
+  EF_STEP void operator()(int64_t index) const { first(index), second(index); }
+};
+
+template <class First, class Second>
+void for_each(const First& first, const Second& second, int64_t bound, const Runtime& runtime) {
+  for_each(Both<First, Second>{first, second}, bound, runtime);
+}
+
 // Blocks scan the tiles, and the one that finishes last scans the tiles' sums.
 template <class Step, class Sum>
 __global__ __launch_bounds__(kScanTile) void scan_kernel(Step step, Prefix<Sum> prefix) {

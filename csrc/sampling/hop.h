@@ -27,7 +27,7 @@ struct Hop {
   const int64_t *frontier_begin, *frontier_end, *edges_before, *nodes_before;
   int64_t *edges_after, *nodes_after;
   Prefix<int64_t> row_starts;
-  Prefix<int32_t> new_nodes;
+  Prefix<uint32_t> new_nodes;
   uint32_t *cells, *claims;  // of each edge's source
 
   struct Row {
@@ -100,7 +100,6 @@ struct DrawSlots : Hop {
   }
 };
 
-// A step of its own, so that a CPU can have many of these cache misses in flight.
 struct ReadSlots : Hop {
   EF_STEP int64_t count() const { return num_edges(); }
   EF_STEP const void* prefetch(int64_t edge) const { return relation.entries + id(edge); }
@@ -126,11 +125,11 @@ struct ClaimSources : Hop {
 struct FindNewNodes : Hop {
   EF_STEP int64_t count() const { return num_edges(); }
   EF_STEP const void* prefetch(int64_t edge) const { return src.table + cells[edge]; }
-  EF_STEP int32_t operator()(int64_t edge) const {
+  EF_STEP uint32_t operator()(int64_t edge) const {
     const uint32_t claim = claims[edge] = Nodes::claim_in(src.table[cells[edge]]);
     return claim == *nodes_before + edge;
   }
-  EF_STEP void finish(int32_t total) const { *nodes_after = *nodes_before + total; }
+  EF_STEP void finish(uint32_t total) const { *nodes_after = *nodes_before + total; }
 };
 
 struct NumberSources : Hop {

@@ -1,7 +1,8 @@
-// The result of a scan. Each device defines three loops, whose steps have a `count()` that may be
+// The result of a scan. Each device defines these loops, whose steps have a `count()` that may be
 // known only on the device. The host passes a bound on it.
 //
 //   for_each(step, bound):              step(i)
+//   for_each(a, b, bound):              a(i), and some time later b(i)
 //   scan(step, prefix, bound):          sums up step(i), and then calls step.finish(total)
 //   for_each_edge(step, prefix, bound): step(step.row(r), i, edge) for edge i of each row r, where
 //                                       `prefix` is a scan of the lengths of step.num_rows() rows
@@ -36,8 +37,9 @@ struct Prefix {
   Sum* tiles;
   uint32_t* arrivals;  // zero between scans
 
-  static Prefix of(int64_t count, uint32_t* arrivals, Scratch& scratch) {
-    Sum* const sums = scratch.empty<Sum>(count + count / kScanTile + 1);
+  // For `count` values, in `size(count)` sums.
+  static int64_t size(int64_t count) { return count + count / kScanTile + 1; }
+  static Prefix in(Sum* sums, int64_t count, uint32_t* arrivals) {
     return {sums, sums + count, arrivals};
   }
 

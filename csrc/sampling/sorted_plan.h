@@ -64,7 +64,8 @@ struct PlaceItems : PlanSorted {
 void run(const PlanSorted& call, const Runtime& runtime) {
   Scratch scratch(runtime);
   const int64_t num_offsets = call.rows.num_rows + int64_t{1};
-  const auto hubs = Prefix<int64_t>::of(num_offsets, call.state + 1, scratch);
+  const auto hubs = Prefix<int64_t>::in(scratch.empty<int64_t>(Prefix<int64_t>::size(num_offsets)),
+                                        num_offsets, call.state + 1);
   for_each(CopySortedEdges{call}, call.rows.num_edges, runtime);
   scan(DescribeRows{call}, hubs, num_offsets, runtime);
   for_each(PlaceItems{call, hubs}, call.rows.num_items, runtime);

@@ -125,8 +125,8 @@ def test_loaders_pin_a_tensor_where_it_lies_until_the_last_is_gone():
 @pytest.mark.gpu
 def test_a_batch_sees_what_a_queued_step_writes():
     data = graph().to("cuda")
-    data = Data(data.x * 0, adj_t=torch.sparse_coo_tensor(data.edge_index, data.x.new_zeros(2000)))
-    data.adj_t, sums = data.adj_t.coalesce(), []
+    adj_t = torch.sparse_coo_tensor(data.edge_index, data.x.new_zeros(2000), (NODES, NODES))
+    data, sums = Data(data.x * 0, adj_t=adj_t.coalesce()), []
     for step, batch in enumerate(NeighborLoader(data, [2], batch_size=40)):
         sums += [(batch.x - step).abs().sum(), (batch.adj_t._values() - step).abs().sum()]
         torch.cuda._sleep(20_000_000)

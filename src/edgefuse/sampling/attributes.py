@@ -63,12 +63,12 @@ class Attributes:
         fields: Fields = {key: {} for key in (*sample.nodes, *sample.edges, *of_inputs)}
         gathered = Gathered(fields, {})
         for key, nodes in sample.nodes.items():
-            fields[key] |= {"num_nodes": len(nodes.ids), "num_sampled_nodes": nodes.per_hop}
+            fields[key] |= {"num_nodes": nodes.ids.numel(), "num_sampled_nodes": nodes.per_hop}
             gathered.ids[key, "n_id"] = nodes.ids
             if nodes.inputs is not None:
                 fields[key]["batch"] = nodes.inputs
         for edge_type, edges in sample.edges.items():
-            num_src, num_dst = (len(sample.nodes[end].ids) for end in ends_of(edge_type))
+            num_src, num_dst = (sample.nodes[end].ids.numel() for end in ends_of(edge_type))
             topology = self._sampler.topologies[edge_type]
             own = topology.fields(edges, num_src, num_dst, self._matrices[edge_type])
             gathered.ids[edge_type, "e_id"] = own.pop("e_id")
@@ -76,7 +76,9 @@ class Attributes:
         for store, given in of_inputs.items():
             fields[store] |= given
         for each in fields.values():
-            each |= {name: self._deliver(value) for name, value in each.items()}
+            for name, value in each.items():
+                if isinstance(value, Tensor):
+                    each[name] = deliver(value, self.device)
         if takes_all or self.readers:
             self._gather(gathered, takes_all)
         return gathered
@@ -154,9 +156,6 @@ class Attributes:
         if isinstance(values, np.ndarray) or values.is_cpu:
             return take_on_host(values, dim, ids, self.device)
         return deliver(values.index_select(dim, ids), self.device)
-
-    def _deliver(self, value: Any) -> Any:
-        return deliver(value, self.device) if isinstance(value, Tensor) else value
 
 
 def home_of(values: Any) -> torch.device:

@@ -112,7 +112,7 @@ class NeighborLoader(Epochs, pyg.NeighborLoader):
         for index in range(integer("num_layers", count, 1)):
             outputs = torch.empty(0, device=home)
             jobs = ((seeds, 0) for seeds in self._order.batches(nodes, schedule))
-            batches = self._batches(self._attributes(data), inputs, jobs, Settings([[ALL]]))
+            batches = self._batches(self._attributes(data), inputs, jobs, Settings(((ALL,),)))
             for step, batch in enumerate(batches):
                 rows = layer(index, batch)[: batch.batch_size]
                 if len(rows) < batch.batch_size:

@@ -56,9 +56,11 @@ class NodeInputs:
         def chosen(values: Tensor | None) -> Tensor | None:
             return None if values is None else values.index_select(0, positions)
 
-        nodes = self.data.node.index_select(0, positions).long()
-        if nodes.numpy().view("u8").max(initial=0) >= self._count:  # quicker than `check`
+        # In NumPy, which is quicker for so few. A negative id is a huge unsigned one.
+        ids = self.data.node.numpy()[positions.numpy()].astype("i8", copy=False)
+        if ids.view("u8").max(initial=0) >= self._count:
             self.check()
+        nodes = torch.from_numpy(ids)
         input_id = positions.clone() if self.data.input_id is None else chosen(self.data.input_id)
         times = chosen(self._times)
         if times is None and self._sampler.times is not None:
@@ -67,7 +69,7 @@ class NodeInputs:
 
     def fields(self, metadata: tuple[Any, ...]) -> Fields:
         input_id, time = metadata
-        own = {"input_id": input_id, "batch_size": len(input_id)}
+        own = {"input_id": input_id, "batch_size": input_id.size(0)}
         return {self._type: own if time is None else own | {"seed_time": time}}
 
 

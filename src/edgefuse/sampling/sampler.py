@@ -27,7 +27,7 @@ MOST_BOUNDED_EDGES = {"cuda": 2**23}
 
 
 class Settings(NamedTuple):
-    fan_outs: list[list[int]]
+    fan_outs: tuple[tuple[int, ...], ...]
     """For each hop, that of each edge type."""
     replace: bool = False
     latest: bool = False
@@ -36,10 +36,11 @@ class Settings(NamedTuple):
 
 
 class Sampler:
-    """A loader's `node_sampler` or `link_sampler`. It keeps no state, so threads may share it."""
+    """A loader's `node_sampler` or `link_sampler`. Threads and loaders may share it."""
 
     edge_permutation = None
     """PyG's name. The sampled edge ids are the caller's own."""
+    _latest_bounds: tuple[Any, list[int]] = None, []
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class Sampler:
         _check_choice("subgraph_type", subgraph_type, [kind.value for kind in SubgraphType])
         self.is_hetero, self.is_temporal = isinstance(data, HeteroData), time_attr is not None
         self.settings = Settings(
-            [],
+            (),
             bool(replace),
             self.is_temporal and temporal_strategy == "last",
             bool(disjoint) or self.is_temporal,
@@ -132,18 +133,18 @@ class Sampler:
         if self.is_hetero and isinstance(values, Mapping):
             given = NumNeighbors(dict(values), getattr(counts, "default", None))
             by_type = [_fan_outs(each) for each in given.get_values(self.edge_types).values()]
-            hops = [list(hop) for hop in zip(*by_type, strict=True)]
+            hops = tuple(zip(*by_type, strict=True))
         else:
             given = NumNeighbors(_fan_outs(values))
-            hops = [[count] * len(self.edge_types) for count in given.values]
+            hops = tuple((count,) * len(self.edge_types) for count in given.values)
         self._num_neighbors, self.settings = given, self.settings._replace(fan_outs=hops)
 
     def draw(self, seeds: Seeds, key: int, settings: Settings) -> "Draw":
         """Enqueues a batch on the current stream. `key` decides all its random choices."""
         device, spans, first = self.device, {}, 0
         for node_type, nodes in seeds.nodes.items():
-            spans[node_type] = first, len(nodes)
-            first += len(nodes)
+            spans[node_type] = first, nodes.numel()
+            first += nodes.numel()
         types = [(size, *spans.get(node_type, (0, 0))) for node_type, size in self.sizes.items()]
         num_seeds = [count for _, _, count in types]
         lists, excluded = list(seeds.nodes.values()), seeds.excluded or {}
@@ -157,7 +158,7 @@ class Sampler:
             ],
             [count for hop in settings.fan_outs for count in hop],
             len(settings.fan_outs),
-            self._bounds(num_seeds, settings),
+            self._bounds(tuple(num_seeds), settings),
             deliver(lists[0] if len(lists) == 1 else torch.cat(lists), device),
             None if seeds.times is None else deliver(seeds.times, device),
             key,
@@ -169,9 +170,17 @@ class Sampler:
         )
         return Draw(results, counts.to(HOST, non_blocking=True), num_seeds, seeds, settings)
 
-    def _bounds(self, num_seeds: list[int], settings: Settings) -> list[int]:
+    def _bounds(self, num_seeds: tuple[int, ...], settings: Settings) -> list[int]:
+        """Kept for the next batch, which mostly has as many seeds."""
+        question = num_seeds, settings, MOST_BOUNDED_EDGES.get(self.device.type)
+        if (latest := self._latest_bounds)[0] != question:
+            latest = self._latest_bounds = question, self._most_columns(*question)
+        return latest[1]
+
+    def _most_columns(
+        self, num_seeds: Sequence[int], settings: Settings, limit: int | None
+    ) -> list[int]:
         """The most nodes of each type, then edges of each type; or none if that is too loose."""
-        limit = MOST_BOUNDED_EDGES.get(self.device.type)
         if limit is None or settings.subgraph_type == SubgraphType.induced:
             return []
         sizes, adjacencies = list(self.sizes.values()), self.adjacencies.values()

@@ -3,10 +3,9 @@
 These are `torch.Stream`s, whose methods take a fraction of the time of `torch.cuda`'s.
 """
 
-import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -55,13 +54,7 @@ class SideStreams:
             stream.wait_stream(current_stream(stream.device))
 
     def run(self, work: Callable[[Any], Any], job: Any) -> Enqueued:
-        with contextlib.ExitStack() as stack:
-            for stream in self._streams:
-                # A stream object remembers what it replaced, so threads cannot share one.
-                stack.enter_context(
-                    torch.Stream(stream.stream_id, stream.device_index, stream.device_type)
-                )
-            value = outside_inference_mode(lambda: work(job))
+        value = _run_on(self._streams, lambda: outside_inference_mode(lambda: work(job)))
         return Enqueued(value, [stream.record_event() for stream in self._streams])
 
     def hand_over(self, result: Enqueued) -> Any:
@@ -73,9 +66,7 @@ class SideStreams:
             if len(self._turns) > _MOST_QUEUED_STEPS * len(self.gpus):
                 self._turns.popleft().synchronize()
             stream.wait_event(event)
-            for tensor in _dense_tensors(result.value):
-                if tensor.device == device:
-                    tensor.record_stream(stream)
+            _record(result.value, stream, device)
         return result.value
 
 
@@ -85,8 +76,8 @@ def deliver(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor
     if device.type != "cuda":
         return tensor.to(device)
-    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
-    if is_plain and tensor.nbytes > _INLINE_BYTES:
+    is_large = tensor.layout == torch.strided and tensor.nbytes > _INLINE_BYTES
+    if is_large and tensor.is_cpu and not tensor.requires_grad:
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=True)
 
@@ -97,16 +88,29 @@ def _side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device, priority=-1)
 
 
-def _dense_tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.layout == torch.strided:
-            yield value
-        elif value.layout == torch.sparse_coo:
-            yield from (value._indices(), value._values())
-        elif value.layout == torch.sparse_csr:
-            yield from (value.crow_indices(), value.col_indices(), value.values())
-        elif value.layout == torch.sparse_csc:
-            yield from (value.ccol_indices(), value.row_indices(), value.values())
-    elif isinstance(value, (dict, tuple)):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _dense_tensors(each)
+def _run_on(streams: list[torch.Stream], work: Callable[[], Any]) -> Any:
+    if not streams:
+        return work()
+    # A stream object remembers what it replaced, so threads cannot share one.
+    with torch.Stream(streams[0].stream_id, streams[0].device_index, streams[0].device_type):
+        return _run_on(streams[1:], work)
+
+
+def _record(values: Any, stream: torch.Stream, device: torch.device) -> None:
+    """Tells the allocator that `stream` uses the tensors in these nested tuples and dicts."""
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, (dict, tuple)):
+            _record(value, stream, device)
+        elif isinstance(value, Tensor) and value.device == device:
+            for part in _dense_parts(value):
+                part.record_stream(stream)
+
+
+def _dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    if tensor.layout == torch.strided:
+        return (tensor,)
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
