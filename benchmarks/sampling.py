@@ -4,7 +4,7 @@
     python benchmarks/sampling.py --shrink 100 --train-nodes 4096 --device cpu
 
 Both compute each layer only for the nodes that the next one needs, and on a GPU under bf16
-autocast. Prints Markdown.
+autocast. sampler.py times the loader alone. Prints Markdown.
 """
 
 import argparse
@@ -44,6 +44,7 @@ def as_matrix(batch, layer, x):
 
 
 CONTENDERS = {
+    "edgefuse, replayed": (ef.nn.SAGEConv, as_graph),
     "edgefuse": (ef.nn.SAGEConv, as_graph),
     "PyG, `edge_index`": (pyg.SAGEConv, as_tensor),
     "PyG, sparse matrix": (pyg.SAGEConv, as_matrix),
@@ -68,10 +69,10 @@ def build_step(name, device):
         optimizer.step()
         return loss.detach()
 
-    return step
+    return ef.capture(step) if name.endswith("replayed") else step
 
 
-def seconds(device, action, items=(None,)):
+def seconds(device, action, items):
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -86,18 +87,12 @@ def few(loader):
     return itertools.islice(loader, FEW_BATCHES)
 
 
-def loading_milliseconds(loader):
-    """For one batch, with no model. The first pass warms the allocator."""
-    times = [seconds(loader.device, lambda _: None, few(loader)) for _ in range(2)]
-    return 1e3 * times[-1] / min(FEW_BATCHES, len(loader))
-
-
 def report_model(name, loader, epochs):
     device = loader.device
     step = build_step(name, device)
     with record_backends() as ran:
         losses = [step(batch) for batch in few(loader)]
-    assert ran == ({device.type} if name == "edgefuse" else set()), ran
+    assert ran == ({device.type} if name.startswith("edgefuse") else set()), ran
     # New batches, so that this includes building their plans.
     alone = 1e3 * seconds(device, step, list(few(loader))) / len(losses)
     if device.type == "cuda":
@@ -131,13 +126,8 @@ def main(argv=None):
     x = torch.randn(count, WIDTHS[0], device=device)
     y = x[:, : WIDTHS[-1]].argmax(1)
     train = torch.randperm(count, device=device)[: args.train_nodes]
-
-    def loader_of(pin_memory=False, **attributes):
-        data = Data(edge_index=edge_index, num_nodes=count, **attributes)
-        keys = {"batch_size": BATCH_SIZE, "shuffle": True, "seed": 0, "pin_memory": pin_memory}
-        return NeighborLoader(data, FAN_OUTS, train, **keys)
-
-    loader = loader_of(x=x, y=y)
+    keys = {"batch_size": BATCH_SIZE, "shuffle": True, "seed": 0, "filter_per_worker": True}
+    loader = NeighborLoader(Data(x, edge_index, y=y), FAN_OUTS, train, **keys)
     first = next(few(loader))
     print(
         f"{gpu_name(device) or 'CPU'}, torch {torch.__version__}. {args.graph}: {count:,} nodes, "
@@ -152,15 +142,6 @@ def main(argv=None):
             report_model(name, loader, args.epochs)
         except RuntimeError as error:  # PyTorch's sparse products lack some dtypes
             print(f"| {name} | failed: {str(error).splitlines()[0]} | | | | |")
-
-    print("\n| Loader alone | ms a batch |\n|---|---|")
-    print(f"| Sampling | {loading_milliseconds(loader_of()):.2f} |")
-    print(f"| Sampling and gathering the features | {loading_milliseconds(loader):.2f} |")
-    if device.type == "cuda":
-        from_host = loading_milliseconds(loader_of(x=x.cpu(), y=y, pin_memory=True))
-        threads = torch.get_num_threads()
-        print(f"| The same from host memory, pinned, {threads} threads | {from_host:.2f} |")
-    print(f"\nBuilding the loader takes {seconds(device, lambda _: loader_of()):.2f} s, once.")
 
 
 if __name__ == "__main__":
