@@ -369,7 +369,7 @@ class TestWhatIsNotReplayed:
 
 
 def test_recordings_are_few_however_the_sizes_vary(device):
-    step = replayed(lambda x: x.expand(2**14, -1).detach()[:1].sum(), device)
+    step = replayed(torch.sum, device)
     lengths = (10 ** (2 + 3 * torch.rand(300))).long().tolist()
     for length in lengths:
         assert step(torch.ones(length, device=device)) == length

@@ -58,7 +58,10 @@ def replayed(step, device, warmup=3):
         load(recording, *args)
 
     def captured(*args, **kwargs):
-        with mock.patch.object(PaddedRecording, "load", poisoned_load):
+        with (
+            mock.patch.object(PaddedRecording, "load", poisoned_load),
+            mock.patch("edgefuse.cuda_graphs.capacities.RECORDING_WORK", 0),
+        ):
             return runner.run((args, kwargs))
 
     captured.runner = runner

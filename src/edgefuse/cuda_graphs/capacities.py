@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.cuda_graphs.capturing import capturing, on_stream
+from edgefuse.cuda_graphs.errors import CaptureError
 from edgefuse.cuda_graphs.padding.program import Results
 from edgefuse.cuda_graphs.padding.sizes import Sizes, capacity_of, evaluate
 from edgefuse.cuda_graphs.trace import Trace
@@ -18,9 +19,9 @@ from edgefuse.graph import cache
 MOST_CAPACITIES = 12
 """Of one trace."""
 _MOST_WASTE = 1.5
-"""A batch gets a smaller recording rather than this many times the work."""
-_FREE_WORK = 2**24
-"""Entries of tensors that a GPU goes through in the time of a few launches."""
+"""A recording fits a batch well if it does at most this many times the batch's work."""
+RECORDING_WORK = 2**34
+"""About what a GPU gets through while one recording is made. See `Program.work`."""
 
 
 class PaddedRecording:
@@ -31,17 +32,21 @@ class PaddedRecording:
         self.work, self._rooms = trace.program.work(capacities), trace.program.rooms(capacities)
         shapes = _shapes(trace, capacities)
         self.inputs = [b[: math.prod(s)].view(s) for b, s in zip(buffers, shapes, strict=True)]
+        self.wasted = 0
+        """The work on padding in batches that it fitted badly, since a smaller one was made."""
         self.conversions: list[cache.Use] = []
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def fits(self, lengths: Sequence[int]) -> bool:
         return all(map(operator.lt, lengths, self._rooms))
 
-    def record(self, stream: torch.cuda.Stream, pool: object, offered: cache.Uses) -> None:
+    def record(self, stream: torch.cuda.Stream, pool: object, offered: cache.Uses) -> object:
+        """Returns the memory pool, which is a new one in the place of None."""
         graph = torch.cuda.CUDAGraph()
         with capturing(graph, stream, pool) as capture, cache.offering(offered, capture) as taken:
             self._results = self._run()
         self._graph, self.conversions = graph, list(taken.values())
+        return graph.pool()
 
     def load(self, tensors: Sequence[Tensor], sizes: Sizes) -> None:
         program = self.trace.program
@@ -92,19 +97,33 @@ class Recordings:
 
     def get(self, trace: Trace, tensors: Sequence[Tensor], sizes: Sizes) -> PaddedRecording:
         """One that fits well. If a new one has to be rehearsed, that is on these arguments."""
-        program, found = trace.program, self.find(trace, sizes)
-        if found and (
-            found.work <= _MOST_WASTE * program.work(sizes) + _FREE_WORK
-            or len(self._shelves[trace].recordings) >= MOST_CAPACITIES
-        ):
-            return found
-        wanted, shelf = program.capacities_for(sizes), self._shelves.get(trace)
-        if found:
-            wanted = {name: min(size, found.capacities[name]) for name, size in wanted.items()}
-            is_smaller = all(map(operator.lt, program.lengths(sizes), program.rooms(wanted)))
-            if not is_smaller or _MOST_WASTE**0.5 * program.work(wanted) > found.work:
-                return found
-            return self._record(trace, wanted, tensors, sizes)
+        if (found := self.find(trace, sizes)) is None:
+            self._grow(trace, trace.program.capacities_for(sizes))
+            found = self._record(trace, self._shelves[trace].largest, tensors, sizes)
+            if not found.fits(trace.program.lengths(sizes)):
+                raise CaptureError("one of its sizes does not grow with the batch")
+        smaller = self._smaller_capacities(found, sizes)
+        return self._record(trace, smaller, tensors, sizes) if smaller else found
+
+    def _smaller_capacities(self, recording: PaddedRecording, sizes: Sizes) -> Sizes | None:
+        """Once the padding has cost as much as a new recording would."""
+        program = recording.trace.program
+        is_full = len(self._shelves[recording.trace].recordings) >= MOST_CAPACITIES
+        if is_full or recording.work <= _MOST_WASTE * (work := program.work(sizes)):
+            return None
+        recording.wasted += recording.work - work
+        if recording.wasted < RECORDING_WORK:
+            return None
+        rounded = program.capacities_for(sizes)
+        wanted = {name: min(size, recording.capacities[name]) for name, size in rounded.items()}
+        fits = all(map(operator.lt, program.lengths(sizes), program.rooms(wanted)))
+        if not fits or _MOST_WASTE**0.5 * program.work(wanted) > recording.work:
+            return None
+        recording.wasted = 0
+        return wanted
+
+    def _grow(self, trace: Trace, wanted: Sizes) -> None:
+        shelf = self._shelves.get(trace)
         largest = {k: max(size, shelf.largest[k] if shelf else 0) for k, size in wanted.items()}
         if shelf is None or largest != shelf.largest:
             conversions = shelf.conversions if shelf else {}
@@ -112,8 +131,6 @@ class Recordings:
             self.clear()
             self.forget(trace)
             self._shelves[trace] = _Shelf(largest, _new_buffers(trace, largest), conversions)
-        self._record(trace, largest, tensors, sizes)
-        return self.get(trace, tensors, sizes)
 
     def forget(self, trace: Trace) -> None:
         self._shelves.pop(trace, None)
@@ -141,10 +158,9 @@ class Recordings:
                 trace.program.rehearse(recording.inputs, capacities)
             trace.note_rehearsal()
         if self._stream is not None:
-            self._pool = self._pool or torch.cuda.graph_pool_handle()
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(self.clear)
-                recording.record(self._stream, self._pool, shelf.conversions)
+                self._pool = recording.record(self._stream, self._pool, shelf.conversions)
                 on_failure.pop_all()
         shelf.recordings = sorted([*shelf.recordings, recording], key=lambda each: each.work)
         return recording

@@ -20,8 +20,9 @@ def capturing(
 ) -> Iterator[Capture]:
     """By default the graph gets a memory pool of its own."""
     torch.cuda.synchronize(stream.device)
-    torch.cuda.empty_cache()  # no pool can use what another has cached
-    pool = pool or torch.cuda.graph_pool_handle()
+    if pool is None:
+        torch.cuda.empty_cache()  # a new pool cannot use what is cached
+        pool = torch.cuda.graph_pool_handle()
     with torch.cuda.stream(stream), _without_collection():
         # By default CUDA would also refuse other threads' calls, such as a prefetcher's.
         graph.capture_begin(pool, capture_error_mode="thread_local")
