@@ -1,7 +1,9 @@
 """`capture` in real loops over batches: what it takes, follows and leaves alone."""
 
 import dataclasses
+import functools
 import itertools
+import sys
 
 import pytest
 import torch
@@ -188,6 +190,28 @@ class TestHabits:
         given = [molecules(k, device, n, torch.float32) for k, n in enumerate([6, 6, 6, 6, 6, 3])]
         looped = lambda *a: list(loop(*a))  # noqa: E731
         assert_padding_never_shows(own, given, device, make_step, looped, 6, tolerance=1e-4)
+
+    @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
+    def test_fp64_keeps_its_precision_under_a_schedule(self, name, device, monkeypatch):
+        def loop(step, given, _, optimizer):
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            return [(step(*batch), scheduler.step())[0] for batch in given]
+
+        kind = getattr(torch.optim, name)
+        if name != "SGD":
+            allowed = "_get_capturable_supported_devices"
+            monkeypatch.setattr(
+                sys.modules[kind.__mro__[-3].__module__], allowed, lambda **_: [device]
+            )
+        make = functools.partial(kind, lr=0.01, foreach=True)
+        assert_padding_never_shows(
+            model("linear"),
+            batches(device),
+            device,
+            loop=loop,
+            tolerance=1e-12,
+            make_optimizer=make,
+        )
 
     def test_accumulation_with_the_optimizer_outside(self, device):
         def loop(step, given, _, optimizer):

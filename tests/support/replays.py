@@ -88,12 +88,13 @@ def assert_padding_never_shows(
     most_runs=4,
     tolerance=1e-9,
     warns=None,
+    make_optimizer=lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.5),
 ):
     """`most_runs` bounds how often the step's Python ran. Returns the runner."""
     results = []
     for is_padded in (False, True):
         own = copy.deepcopy(model).to(device)
-        optimizer = torch.optim.SGD(own.parameters(), 0.02, momentum=0.5)
+        optimizer = make_optimizer(own.parameters())
         step, runs = make_step(own, optimizer), []
 
         def counted(*args, step=step, runs=runs, **kwargs):
@@ -106,7 +107,9 @@ def assert_padding_never_shows(
             warnings.simplefilter("always")
             outputs = loop(call, given, own, optimizer) if loop else [call(*each) for each in given]
         gradients = [each.grad for each in own.parameters()]
-        state = list(optimizer.state.values())
+        state = [
+            {k: v.double().cpu() for k, v in each.items()} for each in optimizer.state.values()
+        ]
         outputs = tree_map_only(Data, Data.to_dict, outputs)
         results.append((outputs, own.state_dict(), gradients, state))
     said = [str(each.message) for each in caught if "runs eagerly" in str(each.message)]

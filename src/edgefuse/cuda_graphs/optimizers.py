@@ -46,8 +46,10 @@ class LearningRates:
                 flags = _capture_flags(optimizer, group)
                 if _follows_rate(optimizer, group):
                     rate = torch.zeros((), dtype=_scalar_dtype(group | flags), device=device)
-                    self._groups.append((group, rate))
-                    flags |= {"lr": rate}
+                    self._groups.append((group, rate.detach()))
+                    # Unfused SGD reads any other tensor back to the host.
+                    is_plain_sgd = type(optimizer) is SGD and not flags["fused"]
+                    flags |= {"lr": rate.requires_grad_(is_plain_sgd)}
                 self._settings.append((group, flags))
         self._uploaded: list[Any] = [None] * len(self._groups)
         for optimizer in optimizers:
@@ -93,7 +95,9 @@ def _follows_rate(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 def _capture_flags(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     """The settings under which a group's step waits for nothing; empty if there are none."""
     flags: dict[str, Any] = {"capturable": True} if "capturable" in group else {}
-    # SGD reads a tensor rate only when fused. For Adam, fusing saves some twenty small kernels.
+    if type(optimizer) is SGD and _is_wide(group):
+        return {"fused": False, "foreach": False}
+    # For Adam, fusing saves some twenty small kernels, and SGD then takes its rate from the GPU.
     fuses_adam = isinstance(optimizer, Adam) and group["foreach"] is None and not _is_wide(group)
     if type(optimizer) is SGD or fuses_adam:
         flags |= {"fused": True, "foreach": None}
