@@ -100,6 +100,18 @@ class TestArguments:
             torch.testing.assert_close(step(graph, x), ef.aggregate(graph, x, "mean"))
         assert len(step.runner.padded.traces) == 1
 
+    def test_a_count_that_is_zero_when_it_is_traced(self, device):
+        def step(x, edge_index, seeds, others):
+            graph = ef.Graph.from_edge_index(edge_index, (seeds + others, seeds))
+            return ef.aggregate(graph, x) + x[:seeds]
+
+        captured = replayed(step, device)
+        for seeds, others in [(5, 2), (4, 4), (6, 3), (7, 0), (9, 0), (4, 2), (5, 1), (8, 3)]:
+            edge_index = random_edges(seeds + others, seeds, 3 * seeds + 11, 0).to(device)
+            given = torch.randn(seeds + others, 3, device=device), edge_index, seeds, others
+            torch.testing.assert_close(captured(*given), step(*given))
+        assert len(captured.runner.padded.traces) == 2
+
     def test_containers_numbers_and_edits(self, device):
         def step(given, *, offset):
             given["x"][0].mul_(2)

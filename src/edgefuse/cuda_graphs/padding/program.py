@@ -24,7 +24,7 @@ from edgefuse.cuda_graphs.padding.sizes import (
     names_in,
     round_up,
 )
-from edgefuse.cuda_graphs.padding.tape import Tape, Value
+from edgefuse.cuda_graphs.padding.tape import Tape, Value, flat
 
 _MOST_ROUNDINGS = 4
 
@@ -71,6 +71,8 @@ class Program:
 
         shapes = collections.Counter(each.shape for each in (*arguments, *made) if each.padded_dims)
         lengths = {size for shape in shapes for size in shape if is_symbolic(size)}
+        ours = [call for call in calls if call.op.namespace == "edgefuse"]  # they count nodes
+        lengths |= {n for call in ours for n in flat(call.arguments.values()) if is_symbolic(n)}
         self.names = sorted(names_in(*lengths))
         """Of the symbols that have a capacity."""
         self.lengths, self.rooms = formula(*lengths), formula(*map(capacity_of, lengths))

@@ -154,7 +154,7 @@ class Tracer(TorchDispatchMode):
             if abs(difference.coeff(symbol)) == 1
         ]
         for symbol, rest in solutions:
-            if not rest.has(symbol) and rest.free_symbols and capacity_of(rest) == rest:
+            if not rest.has(symbol) and capacity_of(rest) == rest:
                 self._sums = {k: v.xreplace({symbol: rest}) for k, v in self._sums.items()}
                 self._sums[symbol] = rest
                 return
