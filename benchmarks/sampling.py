@@ -44,6 +44,7 @@ def as_matrix(batch, layer, x):
 
 
 CONTENDERS = {
+    "edgefuse, compiled and replayed": (ef.nn.SAGEConv, as_graph),
     "edgefuse, replayed": (ef.nn.SAGEConv, as_graph),
     "edgefuse": (ef.nn.SAGEConv, as_graph),
     "PyG, `edge_index`": (pyg.SAGEConv, as_tensor),
@@ -57,13 +58,18 @@ def build_step(name, device):
     convs = torch.nn.ModuleList(conv_type(*pair) for pair in itertools.pairwise(WIDTHS)).to(device)
     optimizer = torch.optim.Adam(convs.parameters(), lr=3e-3, fused=True)
 
+    # One compiled part is enough for `capture` to compile the whole padded step.
+    activation = (
+        torch.compile(lambda x: x.relu(), dynamic=True) if "compiled" in name else torch.relu
+    )
+
     def step(batch):
         optimizer.zero_grad()
         x = batch.x
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             for conv, layer in zip(convs, batch.layer_graphs(), strict=True):
                 x = conv((x, x[: layer.num_dst]), edges_of(batch, layer, x))
-                x = x if conv is convs[-1] else x.relu()
+                x = x if conv is convs[-1] else activation(x)
             loss = F.cross_entropy(x, batch.y[: batch.batch_size])
         loss.backward()
         optimizer.step()

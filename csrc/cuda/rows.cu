@@ -276,7 +276,11 @@ void run(const BuildRows& call, const Runtime& runtime) {
   const cudaStream_t stream = enter(runtime);
   const Rows& rows = call.rows;
   const int key_bits = std::bit_width(static_cast<uint32_t>(rows.num_rows) | 1);
-  if (rows.num_edges <= kSmallSize && rows.num_rows <= kSmallSize) {
+  // In a CUDA graph a launch costs the host nothing, so more blocks pay sooner.
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream, &capture));
+  const int small_size = capture == cudaStreamCaptureStatusNone ? kSmallSize : kSmallSize / 2;
+  if (rows.num_edges <= small_size && rows.num_rows <= small_size) {
     build_small_graph<<<1, kSmallThreads, 0, stream>>>(call, key_bits);
     return check(cudaGetLastError());
   }

@@ -86,7 +86,7 @@ void gather_rows(Tensor rows, Optional cached, Optional places, Tensor ids, Tens
   const int64_t bytes = out.element_size();
   launch(GatherRows{pointer<char>(rows), out.numel() / ids.numel() * bytes, rows.stride(0) * bytes,
                     pointer<char>(cached), pointer<int32_t>(places), pointer<int64_t>(ids),
-                    ids.numel(), pointer<char>(out)},
+                    ids.numel(), pointer<char>(out), !rows.is_cuda()},
          out, stream);
 }
 

@@ -90,6 +90,7 @@ struct GatherRows {
   const int64_t* ids;
   int64_t count;
   char* out;
+  bool crosses_bus;  // `rows` is in host memory
 };
 
 // Page-locks host memory where it lies, or with `bytes` at 0 releases it.

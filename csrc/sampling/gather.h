@@ -1,4 +1,4 @@
-// Gathers rows from a cache on the device, and the others straight from pinned host memory.
+// Gathers rows from the device's own memory, or from a cache there and from pinned host memory.
 #pragma once
 
 #include "sampling/loops.h"
@@ -6,7 +6,7 @@
 namespace edgefuse::sampling {
 
 // Enough reads in flight to fill the bus. More threads would only wait, in the training's place.
-constexpr int64_t kGatherThreads = 1 << 16;
+constexpr int64_t kBusThreads = 1 << 16;
 constexpr int kMostRowLanes = 32;
 
 struct alignas(16) Bytes16 {
@@ -34,8 +34,9 @@ template <class Piece>
 void gather_in(const GatherRows& call, const Runtime& runtime) {
   const uint64_t lanes = std::clamp<int64_t>(call.row_bytes / sizeof(Piece), 1, kMostRowLanes);
   const int lane_bits = std::bit_width(lanes - 1);
-  for_each(GatherPieces<Piece>{call, lane_bits}, std::min(call.count << lane_bits, kGatherThreads),
-           runtime);
+  const int64_t threads = call.count << lane_bits;
+  for_each(GatherPieces<Piece>{call, lane_bits},
+           call.crosses_bus ? std::min(threads, kBusThreads) : threads, runtime);
 }
 
 void run(const GatherRows& call, const Runtime& runtime) {

@@ -102,8 +102,9 @@ class TestArguments:
 
     def test_a_count_that_is_zero_when_it_is_traced(self, device):
         def step(x, edge_index, seeds, others):
+            own = x if len(x) == seeds else x[:seeds]
             graph = ef.Graph.from_edge_index(edge_index, (seeds + others, seeds))
-            return ef.aggregate(graph, x) + x[:seeds]
+            return ef.aggregate(graph, x) + own
 
         captured = replayed(step, device)
         for seeds, others in [(5, 2), (4, 4), (6, 3), (7, 0), (9, 0), (4, 2), (5, 1), (8, 3)]:

@@ -10,7 +10,7 @@ from support.replays import WIDTH, assert_padding_never_shows, molecules, replay
 from torch_geometric import nn as pyg
 
 import edgefuse as ef
-from edgefuse.cuda_graphs.padding import small_batches
+from edgefuse.cuda_graphs.padding import counted_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing")
 NUM_MODELS = int(os.environ.get("EDGEFUSE_TEST_STEPS", "6"))
@@ -136,7 +136,7 @@ def test_a_count_is_not_rounded_to_half_precision(dtype, device):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("width", "is_affine"), [(13, True), (128, False)])
-def test_the_kernels_for_small_batches(width, is_affine, dtype):
+def test_the_kernels_that_count_rows(width, is_affine, dtype):
     def loop(wrap, table_dtype):
         torch.manual_seed(0)
         norm = torch.nn.BatchNorm1d(width, affine=is_affine).cuda()
@@ -157,4 +157,34 @@ def test_the_kernels_for_small_batches(width, is_affine, dtype):
     found = loop(lambda step: replayed(step, "cuda"), dtype)
     expected = loop(lambda step: step, torch.float32)  # PyTorch would round after every term
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
-    assert small_batches.load(dtype, torch.device("cuda", 0))
+    assert counted_rows.load(dtype, torch.device("cuda", 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_batches_have_their_padding_zeroed_in_place(dtype):
+    def step(x, first):
+        return x[:first].T @ x[:first], x.T @ x, x.sum(0), x.amax(0), x
+
+    captured = replayed(step, "cuda")
+    for length in (20_000, 20_003, 19_000, 20_001, 18_001, 30_000):
+        x = torch.randint(-2, 0, (length, 7), device="cuda").to(dtype)
+        torch.testing.assert_close(
+            captured(x, length - 900 - length % 7), step(x, length - 900 - length % 7)
+        )
+    assert len(captured.runner.padded.traces) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_plans_of_every_size_in_a_replay(is_sorted):
+    def step(x, edge_index):
+        out = ef.aggregate(ef.Graph.from_edge_index(edge_index, len(x)), x.requires_grad_())
+        return out, torch.autograd.grad(out, x, out)
+
+    captured = replayed(step, "cuda")
+    for n in (100, 110, 120, 130, 3000, 6000, 15_000):
+        x, edge_index = torch.randn(n, 3).cuda(), torch.randint(n, (2, 2 * n + 1)).cuda()
+        edge_index = edge_index.sort().values if is_sorted else edge_index
+        torch.testing.assert_close(captured(x.clone(), edge_index), step(x, edge_index))

@@ -10,6 +10,7 @@ from torch_geometric.data import Data
 
 from edgefuse.sampling import NeighborLoader, host_rows
 from edgefuse.sampling.cache import most_used
+from edgefuse.sampling.gather import take_on_device
 from edgefuse.sampling.host_rows import HostRows
 
 NODES = 200
@@ -147,3 +148,12 @@ def test_batches_stay_whole_while_a_slow_step_is_queued(workers, filter_per_work
         are_right.append((batch.x == data.x[batch.n_id]).all())
         are_right.append((batch.n_id[batch.edge_index] == data.edge_index[:, batch.e_id]).all())
     assert torch.stack(are_right).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("kind", ROWS)
+def test_many_rows_that_are_on_the_gpu(kind):
+    values, ids = ROWS[kind]().cuda(), torch.randint(NODES, (20_001,), device="cuda")
+    for view in (values, values[..., 1:] if values.dim() > 1 else values):
+        assert torch.equal(take_on_device(view, 0, ids), view[ids])

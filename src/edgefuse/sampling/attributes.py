@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.sampling.batch import SampledBatch, SampledHeteroBatch
+from edgefuse.sampling.gather import take_on_device
 from edgefuse.sampling.host_rows import HostRows, take_on_host
 from edgefuse.sampling.kernels import HOST
 from edgefuse.sampling.sample import Sample
@@ -155,7 +156,7 @@ class Attributes:
             return values[ids].to(self.device)
         if isinstance(values, np.ndarray) or values.is_cpu:
             return take_on_host(values, dim, ids, self.device)
-        return deliver(values.index_select(dim, ids), self.device)
+        return deliver(take_on_device(values, dim, ids), self.device)
 
 
 def home_of(values: Any) -> torch.device:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.context import current_stream
+from edgefuse.sampling.gather import gather_rows, is_plain
 from edgefuse.sampling.kernels import HOST, kernels_on
 from edgefuse.sampling.streams import deliver
 
@@ -31,10 +31,7 @@ class HostRows:
         """Whether these are plain numbers that are not yet in the device's own memory."""
         if isinstance(values, np.ndarray):
             return values.dtype.kind in "biufc" and values.size > 0
-        if type(values) is not Tensor or not values.is_cpu or device.type != "cuda":
-            return False
-        is_lazy = values.is_conj() or values.is_neg() or values.requires_grad
-        return values.layout == torch.strided and values.numel() > 0 and not is_lazy
+        return is_plain(values) and values.is_cpu and device.type == "cuda"
 
     @property
     def row_bytes(self) -> int:
@@ -50,11 +47,7 @@ class HostRows:
     def take(self, ids: Tensor) -> Tensor:
         device, cached, places = self._device, self._cached, self._places
         if self.is_direct:
-            values: Any = self._values
-            out = torch.empty((len(ids), *values.shape[1:]), dtype=values.dtype, device=device)
-            ids = deliver(ids, device).contiguous()
-            kernels_on(device).gather_rows(values, cached, places, ids, out, current_stream(device))
-            return out
+            return gather_rows(self._values, deliver(ids, device), cached, places)
         if cached is None or places is None:
             return take_on_host(self._values, 0, ids.to(HOST), device)
         ids = deliver(ids, device)

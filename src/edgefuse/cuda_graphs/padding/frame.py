@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.cuda_graphs.errors import NoRuleError
+from edgefuse.cuda_graphs.padding.counted_rows import CountedRows
 from edgefuse.cuda_graphs.padding.sizes import (
     Size,
     Sizes,
@@ -119,9 +120,19 @@ class Padded:
             return self.source[1](self.source[0].filled(fill))
         key = (fill, chosen, self.frame.version(self.value))
         if key not in self._filled:
-            constant = self.frame.constant(fill, self.data.dtype)
-            self._filled[key] = torch.where(self.mask(chosen), self.data, constant)
+            rows = self.counted() if fill == 0 and not self.is_window else None
+            if rows and not rows.is_small() and self.data.is_contiguous():
+                self._filled[key] = rows.zero_padding()
+            else:
+                constant = self.frame.constant(fill, self.data.dtype)
+                self._filled[key] = torch.where(self.mask(chosen), self.data, constant)
         return self._filled[key]
+
+    def counted(self) -> CountedRows | None:
+        """For our kernels, if only its rows are padded."""
+        if self.padded() != (0,):
+            return None
+        return CountedRows.of(self.data, lambda: self.frame.number(self.shape[0]))
 
     def take(self, dim: int, positions: Tensor) -> Tensor:
         """Positions that are out of range give any entry."""

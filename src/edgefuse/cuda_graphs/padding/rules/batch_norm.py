@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.cuda_graphs.padding import small_batches
+from edgefuse.cuda_graphs.padding.counted_rows import CountedRows
 from edgefuse.cuda_graphs.padding.frame import Padded, Site
 from edgefuse.cuda_graphs.padding.rules.reductions import accumulation_dtype, centred, count
 from edgefuse.cuda_graphs.padding.rules.table import rule
@@ -19,8 +19,8 @@ def _forward(site: Site) -> Any:
     x, dims = _channels(site)
     if not site["training"]:
         return site.run()
-    if _suits_kernel(site):
-        return _by_kernel(site, "batch_norm", _BY_CHANNEL[:4], site["momentum"], site["eps"])
+    if rows := _for_kernel(site):
+        return _launch(rows, "batch_norm", site, _BY_CHANNEL[:4], site["momentum"], site["eps"])
     mean, differences = centred(x, dims)
     mean, variance = mean.flatten(), differences.square().sum(dims) / count(x, dims)
     inverse_std = (variance + site["eps"]).rsqrt()
@@ -37,9 +37,9 @@ def _backward(site: Site) -> Any:
     x, dims = _channels(site)
     if not site["train"]:
         return site.run(grad_out=site["grad_out"].filled(0), input=x.filled(0))
-    if _suits_kernel(site):
-        return _by_kernel(
-            site, "batch_norm_backward", ("grad_out", "weight", "save_mean", "save_invstd")
+    if rows := _for_kernel(site):
+        return _launch(
+            rows, "batch_norm_backward", site, ("grad_out", "weight", "save_mean", "save_invstd")
         )
     wide, inverse_std = accumulation_dtype(x.data.dtype), site["save_invstd"].data
     normal = (x.data - x.along(1, site["save_mean"].data)) * x.along(1, inverse_std)
@@ -62,20 +62,22 @@ def _scale(site: Site, inverse_std: Tensor) -> Tensor:
     return inverse_std if site["weight"] is None else inverse_std * site["weight"].data
 
 
-def _suits_kernel(site: Site) -> bool:
-    x, grad = site["input"], site["grad_out"]
+def _for_kernel(site: Site) -> CountedRows | None:
+    rows, grad = site["input"].counted(), site["grad_out"]
+    if rows is None or not rows.is_small() or (grad and grad.data.dtype != rows.data.dtype):
+        return None
     vectors = [site[name].data for name in _BY_CHANNEL if site[name] is not None]
-    are_plain = all(each.dtype == torch.float32 and each.is_contiguous() for each in vectors)
-    return (
-        are_plain and (grad is None or grad.data.dtype == x.data.dtype) and small_batches.takes(x)
-    )
+    return rows if all(v.dtype == torch.float32 and v.is_contiguous() for v in vectors) else None
 
 
-def _by_kernel(site: Site, kernel: str, names: Sequence[str], *numbers: float) -> list[Tensor]:
+def _launch(
+    rows: CountedRows, kernel: str, site: Site, names: Sequence[str], *numbers: float
+) -> list[Tensor]:
     """Either kernel gives rows like the input's, and two numbers for each channel."""
-    x = site["input"]
-    results = [x.data.new_empty(x.data.shape)]
-    results += [x.data.new_empty(x.shape[1], dtype=torch.float32) for _ in range(2)]
-    operands = [site[name] and site[name].data for name in names]
-    small_batches.launch(kernel, x, [*operands, *results], *numbers)
+    x = rows.data
+    results = [
+        x.new_empty(x.shape),
+        *(x.new_empty(x.shape[1], dtype=torch.float32) for _ in range(2)),
+    ]
+    rows.launch(kernel, [*(site[name] and site[name].data for name in names), *results], *numbers)
     return results

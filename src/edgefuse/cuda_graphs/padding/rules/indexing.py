@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.cuda_graphs.padding import small_batches
 from edgefuse.cuda_graphs.padding.frame import Padded, Site
 from edgefuse.cuda_graphs.padding.rules.table import rule
 from edgefuse.cuda_graphs.padding.sizes import is_symbolic
@@ -32,8 +31,8 @@ def _embedding_backward(site: Site) -> Tensor:
     if site["scale_grad_by_freq"]:
         raise site.refusal()
     is_plain = len(ids.shape) == 1 and site["padding_idx"] < 0 and not is_symbolic(size)
-    if is_plain and small_batches.takes(grad, size):  # PyTorch would sort the ids
-        return small_batches.sum_rows(grad, ids.data, size)
+    if is_plain and (rows := grad.counted()) and rows.is_small(size):  # PyTorch would sort the ids
+        return rows.sum(ids.data, size)
     safe, grads = site.ids(ids, size), grad.filled(0, range(len(ids.shape)))
     return site.run(grad_output=grads, indices=safe, num_weights=site.frame.capacity(size))
 

@@ -8,7 +8,6 @@ import sympy
 import torch
 from torch import Tensor
 
-from edgefuse.cuda_graphs.padding import small_batches
 from edgefuse.cuda_graphs.padding.frame import Padded, Site
 from edgefuse.cuda_graphs.padding.rules.table import rule
 from edgefuse.cuda_graphs.padding.sizes import plain
@@ -52,9 +51,9 @@ rule("cumsum cumprod cummax cummin logcumsumexp")(Site.run)
 
 @rule("sum")
 def _sum(site: Site) -> Tensor:
-    x = site["self"]
-    if list(reduced_dims(site)) == [0] and site["dtype"] is None and small_batches.takes(x):
-        return small_batches.sum_rows(x).view(site.result.shape)  # as for a bias's gradient
+    rows = site["self"].counted()
+    if rows and rows.is_small() and list(reduced_dims(site)) == [0] and site["dtype"] is None:
+        return rows.sum().view(site.result.shape)  # as for a bias's gradient
     return _with(site, 0)
 
 

@@ -1,6 +1,8 @@
-// Sums over the first `*count` rows of a small matrix, each in one launch and in a fixed order:
-// BatchNorm in training, and the gradients of a bias and of an embedding. Built by NVRTC, with
-// STORED as the format of the features. Later rows of a result are not written.
+// Kernels that know that only the first `*count` rows of a matrix are real. Built by NVRTC, with
+// STORED as the format of the features.
+//
+// Those that sum take a small matrix in one launch and in a fixed order: BatchNorm in training, and
+// the gradients of a bias and of an embedding. They do not write the later rows of a result.
 #include "compiler/formats.h"
 
 namespace edgefuse {
@@ -56,6 +58,20 @@ __device__ float channel_sum(float term) {
   float sum = 0;
   for (const auto& sums : by_warp) sum += sums[threadIdx.x % kChannels];
   return sum;
+}
+
+struct ZeroPadding {
+  STORED *data, *end;
+  const int64_t* count;
+  int64_t width;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    edgefuse_zero_padding(const ZeroPadding call) {
+  const int64_t first = *call.count * call.width + blockIdx.x * kThreads + threadIdx.x;
+  for (STORED* entry = call.data + first; entry < call.end; entry += gridDim.x * kThreads) {
+    *entry = STORED{};
+  }
 }
 
 struct SumRows {
