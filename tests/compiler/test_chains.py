@@ -215,7 +215,8 @@ def test_on_a_gpu(kind, width, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [Mesh, Filter])
 def test_second_derivatives_on_a_gpu(kind):
-    check(kind, 64, None, "cuda", order=2)
+    # On a few hundred edges, the order of PyTorch's atomics alone can halve its error.
+    check(kind, 64, None, "cuda", edges=20_000, order=2)
 
 
 @pytest.mark.gpu
