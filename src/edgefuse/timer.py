@@ -113,8 +113,7 @@ def _sample_with_events(stages: Sequence[Stage], device: torch.device, iters: in
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Older garbage, freed in the middle of a call, would hide part of its peak."""
+def collector_paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -124,7 +123,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()  # older garbage, freed in the middle of a call, would hide part of its peak
 def measure_peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """The most that one call holds at once from PyTorch's allocator, its result included."""
     if device.type == "cuda":

@@ -1,7 +1,6 @@
 """Starts and ends a CUDA graph capture, so that neither a failure nor another thread is harmed."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from edgefuse.graph.capture import Capture, current_capture
+from edgefuse.timer import collector_paused
 
 # PyTorch's allocators may still point at a graph whose capture failed.
 _abandoned: list[torch.cuda.CUDAGraph] = []
@@ -23,7 +23,8 @@ def capturing(
     if pool is None:
         torch.cuda.empty_cache()  # a new pool cannot use what is cached
         pool = torch.cuda.graph_pool_handle()
-    with torch.cuda.stream(stream), _without_collection():
+    # The collector might destroy an older CUDA graph, which is forbidden during a capture.
+    with torch.cuda.stream(stream), collector_paused():
         # By default CUDA would also refuse other threads' calls, such as a prefetcher's.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
@@ -49,18 +50,6 @@ def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
             yield
     finally:
         outer.wait_stream(stream)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """It might destroy an older CUDA graph, which is forbidden during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _abandon(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], device: torch.device) -> None:
