@@ -389,6 +389,28 @@ def test_turbo_gnns_settings_are_translated_or_named_and_each_case_is_planned_on
     assert names == ["artnet-exp", "city-roads-L", "pokec-regions", "web-fraud", "reddit"]
 
 
+def test_choices_take_turbo_gnns_spelling_and_graphland_sets_that_have_no_config():
+    Path("theirs.yaml").write_text("""
+        datasets:
+          dirs:
+            main: {choices: [tolokers_2, web_traffic, city-roads-L]}
+            graphland_remaining: {choices: [city_roads_l, artnet_views, web_traffic]}
+    """)
+    sources = sweep_sources(load_sweep("theirs.yaml"))
+    names = ["tolokers-2", "city-roads-L", "web-traffic", "artnet-views"]
+    assert [source.name for source in sources] == names
+    settings = [source.config.dataset for source in sources]
+    assert [(each.source, each.name) for each in settings] == [("pyg", name) for name in names]
+
+
+def test_a_choice_prefers_the_file_of_exactly_its_name():
+    Path("mine").mkdir()
+    for name in ("a-b", "a_b"):
+        Path(f"mine/{name}.csv").write_text("0,1\n")
+    Path("s.yaml").write_text("datasets: {base_path: ., dirs: {mine: {choices: [a-b, a_b]}}}")
+    assert [source.name for source in sweep_sources(load_sweep("s.yaml"))] == ["a-b", "a_b"]
+
+
 @pytest.mark.parametrize("mode", ["aggr", "layer"])
 def test_pygs_sparse_path_is_checked_like_any_peer(mode):
     """The random graph has repeated edges."""

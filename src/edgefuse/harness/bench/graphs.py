@@ -31,6 +31,10 @@ class GraphSource:
         return cls(name, dataset_config(reference), load_data)
 
     @classmethod
+    def from_pyg(cls, name: str) -> "GraphSource":
+        return cls(name, DatasetConfig(dataset=DatasetSettings(name=name, source="pyg")), load_data)
+
+    @classmethod
     def random(cls, name: str, num_nodes: int, avg_degree: int) -> "GraphSource":
         check_size("number of edges", num_nodes * (avg_degree + 1))  # with the self-loops
 

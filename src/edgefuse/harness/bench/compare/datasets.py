@@ -14,22 +14,29 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 # turbo-gnn's sweeps name this folder. Here its data sets are shipped in `main`.
 _GRAPHLAND_REMAINING = Path("configs/datasets/graphland_remaining")
 _REMAINING_IN_MAIN = ["artnet-exp", "city-roads-L", "pokec-regions", "web-fraud"]
+# The rest of GraphLand, which `main` leaves out. They load by name.
+_WITHOUT_CONFIG = ("artnet-views", "web-topics", "web-traffic")
 
 
 def sweep_sources(sweep: Sweep) -> list[GraphSource]:
     settings, beside = sweep.datasets, Path(sweep.origin).parent
     references: list[str] = []
+    from_pyg: list[str] = []
     with blame(sweep.origin):
         for name, folder in settings.dirs.items():
             if folder.all or folder.choices:
                 with blame(f"datasets.dirs.{name}"):
                     path = Path(settings.base_path).expanduser() / name
-                    references += map(str, _files_in(path, folder, beside))
+                    files, names = _graphs_in(path, folder, beside)
+                    references += map(str, files)
+                    from_pyg += names
         for name in settings.names:
             is_beside = not Path(name).exists() and (beside / name).is_file()
             references.append(str(beside / name) if is_beside and "." in name else name)
         with blame("datasets"):
             sources = named_sources(references)
+            taken = {_plain(source.name) for source in sources}
+            sources += [GraphSource.from_pyg(n) for n in dict.fromkeys(from_pyg) if n not in taken]
             for size in dict.fromkeys(settings.random):
                 name = f"random-{size.num_nodes}x{size.avg_degree}"
                 sources.append(GraphSource.random(name, size.num_nodes, size.avg_degree))
@@ -53,15 +60,24 @@ def _stem(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem
 
 
-def _files_in(path: Path, folder: Folder, beside: Path) -> list[Path]:
-    try:
-        return _files_of(_locate(path, beside), folder)
-    except InputError:
-        if path != _GRAPHLAND_REMAINING or path.is_dir():
-            raise
-    names = [name.replace("_", "-") for name in folder.choices] or _REMAINING_IN_MAIN
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+def _graphs_in(path: Path, folder: Folder, beside: Path) -> tuple[list[Path], list[str]]:
+    """The files, and the names of the data sets that have none."""
     main = resource_dir("configs") / "datasets" / "main"
-    return _files_of(main, Folder(choices=names))
+    try:
+        path = _locate(path, beside)
+    except InputError:
+        if path != _GRAPHLAND_REMAINING:
+            raise
+        path, folder = main, Folder(choices=_REMAINING_IN_MAIN if folder.all else folder.choices)
+    if folder.all or not path.samefile(main):
+        return _files_of(path, folder), []
+    shipped = [name for name in folder.choices if _plain(name) not in _WITHOUT_CONFIG]
+    others = [name for name in map(_plain, folder.choices) if name in _WITHOUT_CONFIG]
+    return _files_of(path, Folder(choices=shipped)), others
 
 
 def _locate(folder: Path, beside: Path) -> Path:
@@ -88,7 +104,11 @@ def _files_of(path: Path, folder: Folder) -> list[Path]:
 
     by_name = {_stem(file).removeprefix("pyg_"): file for file in files + configs}
     by_name |= {_stem(file): file for file in files + configs}
+    by_plain_name = {_plain(name): file for name, file in by_name.items()}
+    chosen = []
     for choice in folder.choices:
-        if choice not in by_name and not (path / choice).is_file():
+        file = by_name.get(choice, path / choice)
+        if not file.is_file() and _plain(choice) not in by_plain_name:
             raise InputError(f"choices: {path} has no {choice!r}; {suggest(choice, by_name)}")
-    return [by_name.get(choice, path / choice) for choice in folder.choices]
+        chosen.append(file if file.is_file() else by_plain_name[_plain(choice)])
+    return chosen
