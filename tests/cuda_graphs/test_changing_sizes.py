@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import itertools
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -254,6 +256,55 @@ class TestHabits:
         given = [(b, k % 4 == 3 if as_flag else k) for k, b in enumerate(batches(device, 34))]
         assert_padding_never_shows(model(), given, device, make_step, most_runs=14)
 
+    def test_accumulation_by_a_counter_of_its_own(self, device):
+        def make_step(own, optimizer):
+            calls = nodes = 0
+
+            def step(batch):
+                nonlocal calls, nodes
+                calls, nodes = calls + 1, nodes + len(batch.x)
+                (own(batch)[0] / (10 + calls)).backward()
+                if calls % 3 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                return calls, nodes
+
+            return step
+
+        assert_padding_never_shows(model(), batches(device, 30), device, make_step, most_runs=13)
+
+    def test_a_counter_that_nothing_reads_needs_one_trace(self, device):
+        runs = 0
+
+        def step(x):
+            nonlocal runs
+            runs += 1
+            return x.sum()
+
+        list(map(replayed(step, device), vectors(device, *range(5, 15))))
+        assert runs == 4
+
+    def test_another_threads_counter_is_left_alone(self, device):
+        state, done = {"seen": 0}, threading.Event()
+
+        def count():
+            while not done.is_set():
+                kinds.add(type(state["seen"]))
+                state["seen"] += 1
+
+        def step(x):
+            time.sleep(0.01)
+            return x.sum() * ("seen" in state)
+
+        kinds, thread = set(), threading.Thread(target=count)
+        thread.start()
+        try:
+            list(map(replayed(step, device), vectors(device, *range(5, 10))))
+        finally:
+            done.set()
+            thread.join()
+        assert kinds == {int}
+
     def test_training_and_evaluation_in_turn(self, device):
         def make_step(own, optimizer):
             train = training_step(own, optimizer)
@@ -320,8 +371,8 @@ class Result:
     loss: torch.Tensor
 
 
-def _keeps_a_count(x, state={"seen": 0}):  # noqa: B006
-    state["seen"] += len(x)
+def _anneals(x, state={"rate": 1.0}):  # noqa: B006
+    state["rate"] *= 0.5
     return x.sum()
 
 
@@ -334,7 +385,7 @@ UNSAFE = {
         checkpoint(lambda y: F.dropout(y).square(), x.requires_grad_(), use_reentrant=False).sum(),
         x,
     )[0].isfinite(),
-    "keeps a result in": _keeps_a_count,
+    "keeps a result in": _anneals,
     "returns a Result": lambda x: Result(x.sum()),
 }
 

@@ -8,9 +8,11 @@ from torch.optim import Optimizer
 
 from edgefuse.cuda_graphs.batch import Batch
 from edgefuse.cuda_graphs.capacities import Recordings
+from edgefuse.cuda_graphs.counters import Counter
 from edgefuse.cuda_graphs.errors import NOT_REPLAYED, CaptureError, explain
 from edgefuse.cuda_graphs.padding.checks import bad_id, check_ids
 from edgefuse.cuda_graphs.pattern import Pattern
+from edgefuse.cuda_graphs.reach import Reference
 from edgefuse.cuda_graphs.trace import Trace
 from edgefuse.graph import cache
 
@@ -22,10 +24,12 @@ class PaddedStep:
         self,
         step: Callable[..., Any],
         optimizers: Sequence[Optimizer],
+        counters: Sequence[Reference],
         device: torch.device,
         stream: torch.cuda.Stream | None,
     ) -> None:
         self._step, self._optimizers, self._device = step, optimizers, device
+        self._counters = list(map(Counter, counters))
         self.traces: list[Trace] = []
         """The latest to be used comes first."""
         self.recordings = Recordings(stream)
@@ -33,7 +37,7 @@ class PaddedStep:
         """Of the latest batch that no trace held for."""
 
     def add_trace(self, batch: Batch, pattern: Pattern) -> Trace:
-        trace = Trace(self._step, batch, pattern, self._optimizers, self._device)
+        trace = Trace(self._step, batch, pattern, self._optimizers, self._counters, self._device)
         for old in self.traces[MOST_TRACES - 1 :]:
             self._drop(old)
         self.traces.insert(0, trace)
@@ -89,6 +93,7 @@ class PaddedStep:
                 raise bad_id(list(results.faults)[flags.index(True)], sizes)
         # Autograd must know that the weights changed, or an older graph would use them unawares.
         torch.autograd.graph.increment_version(program.written)
+        trace.counters.advance(sizes)
         return trace.effects.deliver(batch, results.tensors, sizes)
 
     def _load(self, trace: Trace, tensors: Sequence[torch.Tensor], sizes: Any) -> Any:

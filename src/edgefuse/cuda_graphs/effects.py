@@ -8,7 +8,7 @@ from torch import Tensor
 from edgefuse.cuda_graphs.batch import Batch
 from edgefuse.cuda_graphs.errors import CaptureError
 from edgefuse.cuda_graphs.guards import TRACED, holds_traced
-from edgefuse.cuda_graphs.padding.sizes import Sizes, evaluate
+from edgefuse.cuda_graphs.padding.sizes import Sizes, evaluate, is_symbolic
 from edgefuse.cuda_graphs.padding.tape import Value
 from edgefuse.cuda_graphs.padding.tracer import Tracer
 from edgefuse.cuda_graphs.pattern import Withheld
@@ -47,6 +47,7 @@ class Effects:
         items = [*self._results, *(item for _, item in self._assignments)]
         items += [*self._gradients.values(), *self._edited.values()]
         self._delivered = [each for each in items if type(each) is Value]
+        self.numbers = list(filter(is_symbolic, items))
         self.values = [*self._delivered, *self._new_gradients]
 
     def keep(self, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:

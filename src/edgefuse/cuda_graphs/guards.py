@@ -127,8 +127,7 @@ class Survey:
                 queue.extend(reference.parent for reference in leading_to[key])
         properties = (guard for guards in objects.values() for guard in guards)
         kinds = (
-            Guard(_kind, each, None, _kind(each, None, each.value), _guard(each).name)
-            for each in carried
+            Guard(_kind, each, None, _kind(each, None, each.value), each.name) for each in carried
         )
         return Guards([*self._more_guards, *map(_guard, kept.values()), *properties, *kinds])
 
@@ -153,6 +152,16 @@ class Survey:
             reference.assign(reference.value)
         return assignments
 
+    def changed_constants(self) -> list[Reference]:
+        """The numbers and strings that are no longer what they were, such as a counter."""
+        constants = (each for each in self._references if type(each.value) in CONSTANTS)
+        return [
+            reference
+            for reference in constants
+            if not (_is_mode(reference) or _guard(reference).holds())
+            and type(_current(reference)) in CONSTANTS
+        ]
+
     def is_sole_way_to(self, tensor: Tensor) -> bool:
         return sum(reference.value is tensor for reference in self._references) == 1
 
@@ -162,7 +171,7 @@ class Survey:
         for reference in self._references:
             if (value := _current(reference)) is not reference.value and holds_traced(value):
                 reference.assign(reference.value)
-                where = _guard(reference).name
+                where = reference.name
         for container, length in self._lengths:
             keys = list(container if isinstance(container, dict) else range(len(container)))
             for key in reversed(keys[length:]):
@@ -200,11 +209,9 @@ def _ends(reference: Reference) -> list[Any]:
 
 
 def _guard(reference: Reference) -> Guard:
-    parent, read, holder, key, value, variable = reference
-    name = variable or f"{type(parent).__name__}.{key if isinstance(key, str) else '[...]'}"
-    return Guard(
-        read, holder, key, value, f"`{name}`", type(value) in CONSTANTS, _is_mode(reference)
-    )
+    _, read, holder, key, value, _ = reference
+    by_value = type(value) in CONSTANTS
+    return Guard(read, holder, key, value, reference.name, by_value, _is_mode(reference))
 
 
 def _properties_of(subject: Any, is_for_cpu: bool) -> Iterator[Guard]:

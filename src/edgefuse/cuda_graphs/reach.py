@@ -3,6 +3,8 @@
 import dis
 import functools
 import sys
+import threading
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from operator import getitem, setitem
@@ -40,6 +42,14 @@ class Reference(NamedTuple):
     variable: str | None = None
     """Its name, if the user's code loads it from a closure or from globals."""
 
+    @property
+    def name(self) -> str:
+        key = self.key if isinstance(self.key, str) else "[...]"
+        return f"`{self.variable or f'{type(self.parent).__name__}.{key}'}`"
+
+    def current(self) -> Any:
+        return self.read(self.holder, self.key)
+
     def assign(self, value: Any) -> None:
         (setitem if self.read is getitem else setattr)(self.holder, self.key, value)
 
@@ -71,6 +81,19 @@ def references_from(root: Any) -> list[Reference]:
             elif isinstance(reference.key, str):
                 unnamed[reference.key].append(reference)
     return found
+
+
+def without_other_threads(references: list[Reference]) -> list[Reference]:
+    """Leaves out those that another thread has at hand, and so may be the one to change."""
+    tops = (top for key, top in sys._current_frames().items() if key != threading.get_ident())
+    frames = [frame for top in tops for frame, _ in traceback.walk_stack(top)] if references else []
+    held = {id(each) for frame in frames for each in (frame.f_globals, *frame.f_locals.values())}
+    shared = {name for frame in frames for name in frame.f_code.co_freevars}
+    return [
+        each
+        for each in references
+        if held.isdisjoint((id(each.parent), id(each.holder))) and each.variable not in shared
+    ]
 
 
 def _needs_naming(reference: Reference) -> bool:

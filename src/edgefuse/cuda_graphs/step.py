@@ -16,9 +16,10 @@ from torch.utils import _pytree as pytree
 from edgefuse.cuda_graphs.batch import Batch, flatten
 from edgefuse.cuda_graphs.capturing import on_stream
 from edgefuse.cuda_graphs.errors import NOT_REPLAYED, CaptureError, HostRandomError, NewStateError
-from edgefuse.cuda_graphs.guards import Guards
+from edgefuse.cuda_graphs.guards import Guards, Survey
 from edgefuse.cuda_graphs.optimizers import parameters_of
 from edgefuse.cuda_graphs.pattern import History, Pattern, is_data
+from edgefuse.cuda_graphs.reach import Reference, without_other_threads
 from edgefuse.cuda_graphs.recording import Arguments, Recording, survey_of
 from edgefuse.graph import cache
 from edgefuse.graph.capture import Addresses
@@ -97,6 +98,7 @@ class Runner:
         """How things stood when the step last ran, in each mode. Only then is it safe to record."""
         self._conversions: cache.Uses = {}
         self._edited_arguments: set[int] = set()
+        self._counters: list[Reference] = []
         self._changes_in_a_row = self._other_sizes_in_a_row = 0
         self._tries_left = _TRIES
         self._num_traces = self._calls_since_trace = self._misses_since_trace = 0
@@ -186,7 +188,8 @@ class Runner:
         from edgefuse.cuda_graphs.changing import PaddedStep  # it imports PyTorch's compiler
 
         device = self._stream.device if self._stream else torch.device("cpu")
-        self.padded = self.padded or PaddedStep(self._step, self._optimizers, device, self._stream)
+        setting = (self._optimizers, self._counters, device, self._stream)
+        self.padded = self.padded or PaddedStep(self._step, *setting)
         self._num_traces += 1
         self._calls_since_trace = self._misses_since_trace = 0
         with _autocast_cache_off():
@@ -227,7 +230,10 @@ class Runner:
         leaves = pytree.tree_leaves(arguments)
         # A version does not show every edit, such as one through `.data`.
         before = {i: leaf.clone() for i, leaf in enumerate(leaves) if _is_dense_gpu_data(leaf)}
+        start = Survey(self._step, []) if self._warmup_left == 1 else None
         outputs = self._run_eagerly(arguments)
+        if start:
+            self._counters = without_other_threads(start.changed_constants())
         self._edited_arguments |= {i for i, old in before.items() if _differ(old, leaves[i])}
         self._warmup_left -= 1
         if self._uses_gpu and not self._warmup_left:

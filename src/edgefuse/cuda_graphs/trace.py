@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from edgefuse.compiler.trace.ids import storage_of
 from edgefuse.cuda_graphs.batch import Batch, flatten
+from edgefuse.cuda_graphs.counters import Counter, TracedCounters
 from edgefuse.cuda_graphs.effects import Effects
 from edgefuse.cuda_graphs.errors import CaptureError, NewStateError, explain
 from edgefuse.cuda_graphs.guards import Survey
@@ -22,10 +23,10 @@ from edgefuse.cuda_graphs.padding.inductor import options_of
 from edgefuse.cuda_graphs.padding.program import Program
 from edgefuse.cuda_graphs.padding.sizes import Sizes, formula, names_in
 from edgefuse.cuda_graphs.padding.symbolic_builtins import keeping_sizes_symbolic
-from edgefuse.cuda_graphs.padding.tape import Tape
+from edgefuse.cuda_graphs.padding.tape import Tape, flat
 from edgefuse.cuda_graphs.padding.tracer import Tracer, symbol_of
 from edgefuse.cuda_graphs.pattern import Pattern, sizes_of, stand_ins
-from edgefuse.cuda_graphs.reach import Reference, is_users_function
+from edgefuse.cuda_graphs.reach import Reference, is_users_function, without_other_threads
 from edgefuse.cuda_graphs.recording import no_host_random, survey_of
 from edgefuse.graph.capture import Addresses
 
@@ -55,6 +56,7 @@ class Trace:
         batch: Batch,
         pattern: Pattern,
         optimizers: Sequence[Optimizer],
+        counters: Sequence[Counter],
         device: torch.device,
     ) -> None:
         self.pattern, self.rates = pattern, LearningRates(optimizers, device)
@@ -73,12 +75,21 @@ class Trace:
         survey = survey_of(step, kept, optimizers, device.type == "cpu")
         functions = [each for each in survey.objects if type(each) is FunctionType]
 
+        self.counters = TracedCounters(counters, tracer)
+
         def call() -> Any:
-            with keeping_sizes_symbolic(filter(is_users_function, functions)), tracer.tracing():
+            with (
+                keeping_sizes_symbolic(filter(is_users_function, functions)),
+                self.counters.as_symbols(),
+                tracer.tracing(),
+            ):
                 args, kwargs = batch.rebuilt(leaves)
                 return step(*args, **kwargs)
 
-        outputs, assignments = self._run(call, tracer, survey)
+        try:
+            outputs, assignments = self._run(call, tracer, survey)
+        finally:
+            self.counters.rewind()
         padded = [symbols[k] for k in varying if k in lengths]
         lines = {sympy.Ge(symbol_of(n), 2, evaluate=False): _TINY for n in padded} | tracer.finish()
         _refuse_if_tied(padded, lines)
@@ -93,14 +104,16 @@ class Trace:
             options_of(functions),
         )
         self._names = {k: symbol_of(symbol).name for k, symbol in symbols.items()}
-        known = set(self._names.values())
+        numbers = (n for call in tracer.tape.calls for n in flat(call.as_traced.values()))
+        self.counters.finish(tracer, names_in(*lines, *numbers, *self.effects.numbers))
+        known = {*self._names.values(), *self.counters.sizes()}
         self.on_arguments = Conditions({g: v for g, v in lines.items() if names_in(g) <= known})
         self._on_reads = {g: v for g, v in lines.items() if not names_in(g) <= known}
         self.on_reads = Conditions(self._on_reads)
         self.latest_sizes: Sizes = tracer.sizes
 
     def named(self, sizes: Sequence[int]) -> dict[str, int]:
-        return {name: sizes[k] for k, name in self._names.items()}
+        return {name: sizes[k] for k, name in self._names.items()} | self.counters.sizes()
 
     def note_rehearsal(self) -> None:
         self.on_reads = Conditions(self._on_reads | self.program.conditions)
@@ -110,7 +123,7 @@ class Trace:
         self._gradients.load()
         self.rates.upload()
         for reference, buffer in self._carried:
-            buffer.copy_(reference.read(reference.holder, reference.key).detach())
+            buffer.copy_(reference.current().detach())
 
     def _run(
         self, call: Callable[[], Any], tracer: Tracer, survey: Survey
@@ -133,6 +146,10 @@ class Trace:
             failure = error
         finally:
             assignments, where = survey.undo(), survey.remove_traced()
+        for reference in without_other_threads(survey.changed_constants()):
+            if type(reference.value) is float:  # no symbol stands for it
+                reference.assign(reference.value)
+                where = reference.name
         if where:
             raise NewStateError(where) from failure
         if failure := failure or tracer.refusal:

@@ -61,10 +61,26 @@ def test_auto_goes_on_eagerly_and_loses_no_step(error, has_room, tries, monkeypa
 
     monkeypatch.setattr(replay, "capture", lambda *_, **__: captured)
     monkeypatch.setattr(replay, "_has_room", lambda _: has_room)
-    step = replay.replayed(made.append, None, "auto", torch.device("cuda"))
+    step = replay.replayed(made.append, None, None, "auto", torch.device("cuda"))
     for number in range(6):
         step(number)
     assert (made, tried) == (list(range(6)), list(range(tries)))
+
+
+@pytest.mark.parametrize("anneals", [False, True])
+def test_auto_leaves_a_model_eager_that_changes_a_python_number(anneals, monkeypatch):
+    model, tried = torch.nn.Dropout(0.5), []
+
+    def step():
+        model.train()
+        model.p *= 0.9 if anneals else 1
+
+    monkeypatch.setattr(replay, "capture", lambda *_, **__: lambda: tried.append(step()))
+    monkeypatch.setattr(replay, "_has_room", lambda _: True)
+    replayed = replay.replayed(step, model, None, "auto", torch.device("cuda"))
+    for _ in range(6):
+        replayed()
+    assert len(tried) == (replay.EAGER_STEPS if anneals else 6)
 
 
 def test_a_run_resumes_with_the_setting_that_it_began_with():

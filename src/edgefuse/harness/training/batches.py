@@ -103,7 +103,9 @@ class BatchTrainer(Trainer, ABC):
             # as they are; otherwise a resumed run would sum its first gradients in another order.
             forward = DistributedDataParallel(forward, find_unused_parameters=True)
         step = _BatchStep(forward, self.task, self._optimizer, self.settings)
-        self._batch_step = replayed(step, self._optimizer, self.settings.cuda_graph, self.device)
+        self._batch_step = replayed(
+            step, self.model, self._optimizer, self.settings.cuda_graph, self.device
+        )
 
     def _skip_eager_steps(self) -> None:
         """No use here: how a batch is padded also depends on those before it."""

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from edgefuse.cuda_graphs import CaptureError, capture
+from edgefuse.cuda_graphs.guards import Survey
 from edgefuse.errors import InputError
 from edgefuse.harness.config.training import TrainingConfig
 from edgefuse.harness.training import ranks
@@ -44,29 +45,42 @@ def settle_replay(
 
 
 def replayed(
-    step: Callable[P, R], optimizer: Optimizer, setting: bool | str, device: torch.device
+    step: Callable[P, R],
+    model: torch.nn.Module,
+    optimizer: Optimizer,
+    setting: bool | str,
+    device: torch.device,
 ) -> Callable[P, R]:
     """``step`` itself, unless ``setting``, which is ``training.cuda_graph``, applies here."""
     if not setting or device.type != "cuda":
         return step
     captured = capture(step, optimizer=optimizer, warmup=EAGER_STEPS)
-    return _WherePossible(step, captured, device) if setting == "auto" else captured
+    return _WherePossible(step, captured, model, device) if setting == "auto" else captured
 
 
 class _WherePossible(Generic[P, R]):
     """A recording that fails has computed nothing, so the eager step can take its place."""
 
     def __init__(
-        self, eager: Callable[P, R], captured: Callable[P, R], device: torch.device
+        self,
+        eager: Callable[P, R],
+        captured: Callable[P, R],
+        model: torch.nn.Module,
+        device: torch.device,
     ) -> None:
         self._eager, self._current, self._device = eager, captured, device
-        self._calls = 0
+        self._model, self._calls = model, 0
         warnings.filterwarnings("ignore", "the step runs ", RuntimeWarning)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         self._calls += 1
-        if self._calls == EAGER_STEPS + 1 and not _has_room(self._device):
-            self._current = self._eager
+        if self._calls == EAGER_STEPS:
+            self._before = Survey(self._model, [])
+        elif self._calls == EAGER_STEPS + 1:
+            # A replay would freeze what the model counts or anneals in Python.
+            if self._before.changed_constants() or not _has_room(self._device):
+                self._current = self._eager
+            del self._before
         if self._current is self._eager or self._calls <= EAGER_STEPS:
             return self._current(*args, **kwargs)
         try:

@@ -58,7 +58,9 @@ class Trainer:
 
     def _build_step(self) -> None:
         step = type(self)._step_type(self.model, self.task, self._optimizer, self.settings)
-        self._step = replayed(step, self._optimizer, self.settings.cuda_graph, self.device)
+        self._step = replayed(
+            step, self.model, self._optimizer, self.settings.cuda_graph, self.device
+        )
 
     def _skip_eager_steps(self) -> None:
         """A replayed optimizer is fused and rounds otherwise than an eager one.
