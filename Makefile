@@ -10,7 +10,7 @@ WORKERS ?= auto
 # Which of avx2, baseline and cuda `make wheel` compiles; by default all that it can.
 WHEEL_TARGETS ?=
 WHEEL_DIR ?= dist
-# For `make performance`: the folder of public graphs, and the sections to measure (default: all).
+# For `make performance`: the folder of public graphs, if you have them, and the sections to measure (default: all).
 DATA ?= data
 SECTIONS ?=
 # More flags for `make performance` and `make regression`.
@@ -89,10 +89,10 @@ docs: install  ## Write docs/api.md from the docstrings, and the table of PyG's 
 	$(PYTHON) docs/generate_api.py
 	$(PYTHON) docs/generate_convs.py
 
-performance: kernels  ## Measure docs/performance.md, and rewrite its tables and the README's chart
+performance: kernels  ## Time whole models and operations beside their peers, and rewrite the tables and the chart
 	$(PYTHON) benchmarks/report.py $(SECTIONS) --data "$(DATA)" $(ARGS)
 
-regression: kernels  ## Fail if kernels or layer calls are slower than this card's saved results
+regression: kernels  ## Fail if whole steps, layer calls or kernels are slower than this hardware's saved results
 	$(PYTHON) benchmarks/regression.py $(ARGS)
 
 lint: install-dev  ## Check style, types and the direction of imports

@@ -1,13 +1,15 @@
-"""Fails if our kernels or layer calls have become slower than this kind of hardware's baseline.
+"""Fails if whole steps, layer calls or kernels have become slower than this hardware's baseline.
 
     python benchmarks/regression.py
 
 It compares ratios, whose two times come from the same run:
 
+    steps    each model's step in our fastest mode, over that in PyG's; and its peak memory
     host     a layer call on a tiny graph, by the clock, over that of PyG's layer
     kernels  an operation's device time over the memory floor, from a timed copy
 
-The graphs are generated, so it needs no data. `--update` saves a new baseline.
+The graphs are generated, so it needs no data. The baseline of `steps` is what `make performance`
+has saved, and `--update` saves those of the others.
 """
 
 import argparse
@@ -15,9 +17,11 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from reporting import cells, host_baseline, store
+from reporting import cells, host_baseline, steps, store
 from reporting.markdown import ratio
-from reporting.worker import Setup, Worker
+from reporting.step_tables import Run
+from reporting.waves import measure_steps
+from reporting.worker import Setup, Worker, default_device
 
 # Skewed degrees with no locality, low degrees with much of it, and dense neighbourhoods.
 GRAPHS = ("arxiv-sized", "roads-sized", "dense-blocks")
@@ -28,6 +32,10 @@ class Limits(NamedTuple):
 
     case: float
     mean: float
+
+
+# PyG's step is often the host's and ours the device's, so the host's speed does not cancel.
+STEP_LIMITS, MEMORY_LIMIT = Limits(case=1.4, mean=1.15), 1.1
 
 
 def complaints(slowdowns, limits):
@@ -58,6 +66,38 @@ def compare(labels, slowdown, limits):
 
 def no_baseline(path, hardware):
     return [f"{path} has no whole baseline for {hardware}; save one with --update"]
+
+
+def check_steps(args):
+    setup, saved = Setup(args.device, shrink=args.shrink), store.StepStore(args.results)
+    with Worker(setup) as worker:
+        hardware = worker.machine().hardware
+    rows = [row for row in saved.rows() if row[0].hardware == hardware]
+    contests = (
+        [c for c in Run(rows).contests if c.lead() and c.model in args.models] if rows else []
+    )
+    if not contests:
+        return [f"{saved.path} has no steps for {hardware}; measure them with `make performance`"]
+    pairs = {
+        tuple(steps.Step(*c[:3], c.least(side)[1]) for side in (steps.OURS, steps.PYG)): c
+        for c in contests
+    }
+    first_try = dict(
+        measure_steps(setup, [step for pair in pairs for step in pair], setup.default_jobs)
+    )
+    larger = [
+        f"{ours.label} takes {growth:.2f}× the memory"
+        for (ours, _), contest in pairs.items()
+        if (growth := ratio(first_try[ours].mib, contest.modes[ours.mode].mib) or 0) > MEMORY_LIMIT
+    ]
+
+    def slowdown(pair):
+        if pair[0] not in first_try:
+            first_try.update(measure_steps(setup, pair, setup.default_jobs))
+        ours, theirs = (first_try.pop(step).ms for step in pair)
+        return ratio(pairs[pair].lead(), ratio(theirs, ours))
+
+    return compare({pair: pair[0].label for pair in pairs}, slowdown, STEP_LIMITS) + larger
 
 
 def check_host(args):
@@ -110,7 +150,7 @@ def check_kernels(args):
         return compare(labels, slowdown, Limits(args.case_limit, args.mean_limit))
 
 
-PARTS = {"host": check_host, "kernels": check_kernels}
+PARTS = {"steps": check_steps, "host": check_host, "kernels": check_kernels}
 
 
 def parse_args(argv):
@@ -118,10 +158,14 @@ def parse_args(argv):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--only", choices=PARTS, help="run one of the two parts")
+    add("--only", choices=PARTS, help="run one part")
     add("--results", type=Path, default=store.FOLDER, help="the folder of the baseline")
     add("--update", action="store_true", help="save this run as the baseline")
-    add("--device", default="cuda")
+    add("--device", help="default: cuda if there is a GPU, or else cpu")
+    add("--shrink", type=int, default=1, help="divide every graph's nodes, for a rehearsal")
+
+    add = parser.add_argument_group("steps").add_argument
+    add("--models", nargs="+", choices=steps.MODELS, default=steps.MODELS, metavar="NAME")
 
     add = parser.add_argument_group("host").add_argument
     add("--host-case-limit", type=float, default=1.3, help="the slowdown allowed in one case")
@@ -133,16 +177,20 @@ def parse_args(argv):
     add("--mean-limit", type=float, default=1.05, help="and in the geometric mean")
     add("--graphs", nargs="+", choices=cells.GENERATED_GRAPHS, default=GRAPHS)
     add("--ops", nargs="+", choices=cells.OPS, default=cells.OPS)
-    add("--shrink", type=int, default=1, help="divide every graph's nodes, as for a CPU")
     args = parser.parse_args(argv)
     if args.shrink < 1:
         parser.error("--shrink must be at least 1")
+    if args.update and args.only == "steps":
+        parser.error("`make performance` saves the baseline of steps")
+    args.device = args.device or default_device()
     return args
 
 
 def main(argv=None):
     args = parse_args(argv)
-    parts = [args.only] if args.only else PARTS
+    # On a CPU the kernels' graphs would take hours.
+    skipped = ["steps"] * args.update + ["kernels"] * (args.device == "cpu")
+    parts = [args.only] if args.only else [part for part in PARTS if part not in skipped]
     if found := [f"{part}: {complaint}" for part in parts for complaint in PARTS[part](args)]:
         raise SystemExit("\n".join(found))
     print("Saved the baseline" if args.update else "No regression")

@@ -1,26 +1,26 @@
 """Measures docs/performance.md, and rewrites its tables and the README's chart.
 
-    python benchmarks/report.py --data data                  # everything
-    python benchmarks/report.py graphs --data data --ours    # our kernels again
+    python benchmarks/report.py                          # everything; it needs no data
+    python benchmarks/report.py models --models PNA HGT  # some whole models
+    python benchmarks/report.py graphs --data data --ours
 
 Sections:
-    compile   fills Inductor's cache for `shapes`, on all cores; it times nothing
-    graphs    fifteen graphs at width 128, with the peers and the memory floor
-    shapes    other widths and numbers of heads, beside cuSPARSE and eager and compiled PyG
-    options   the cost of dropout and of edge weights
-    scaling   ten times the edges, and stars
-    optimize  the cost of graph.optimize(), and the steps that pay it back
-    models    whole training steps; `compiled-models` adds compiled PyG to them
-    cpu       the CPU kernels beside their peers; `threads` times them on 1 to 16 threads
-    show      prints the tables of the saved results
-    page      writes them into the documents
+    models       whole training steps of the models in suite/, in every mode of PyG's and of ours
+    growth       one model of each family at ten times the size
+    graphs       the operations at width 128, with the peers and the memory floor
+    shapes       other widths and numbers of heads; `compile` first fills Inductor's cache for them
+    options      the cost of dropout and of edge weights
+    scaling      ten times the edges, and stars
+    optimize     the cost of graph.optimize(), and the steps that pay it back
+    cpu          the CPU kernels beside their peers; `threads` times them on 1 to 16 threads
+    show         prints the tables of the saved results
+    page         writes them into the documents
 
 Each result is saved at once, and replaces the one before it.
 """
 
 import argparse
 import itertools
-import os
 import queue
 import subprocess
 import sys
@@ -28,16 +28,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from reporting import cells, store, whole_models
+from reporting import cells, steps, store
 from reporting.markdown import number
 from reporting.peers import lead
-from reporting.worker import Setup, Worker
+from reporting.waves import measure_steps
+from reporting.worker import Setup, Worker, default_device
 
 HERE = Path(__file__).resolve().parent
-SCRIPT_SECTIONS = ("models", "compiled-models", "cpu", "threads")
-SECTIONS = ("compile", *cells.SECTIONS, *SCRIPT_SECTIONS, "show", "page")
 CPU_GRAPHS = ("github", "tolokers", "copter2", "cit-HepPh")
 CPU_FLAGS = {"cpu": ["--threads", 2], "threads": ["--threads", 1, 2, 4, 8, 16, "--peers"]}
+SECTIONS = (*steps.SECTIONS, "compile", *cells.SECTIONS, *CPU_FLAGS, "show", "page")
+DEFAULT_SECTIONS = {
+    "cuda": [*steps.SECTIONS, "compile", *cells.SECTIONS, "page"],
+    "cpu": [*steps.SECTIONS, "cpu", "page"],
+}
+
+
+def is_wanted(case, filters):
+    return all(not allowed or getattr(case, key) in allowed for key, allowed in filters.items())
 
 
 def chosen_cells(args, sections):
@@ -45,27 +53,49 @@ def chosen_cells(args, sections):
         "graph": args.graphs,
         "op": args.ops,
         "precision": args.precisions,
-        "system": args.systems,
+        "system": [*cells.OURS, cells.FLOOR] if args.ours else args.systems,
     }
     chosen = [
-        cell
-        for section in sections
-        for cell in cells.SECTIONS[section]
-        if all(not allowed or getattr(cell, field) in allowed for field, allowed in filters.items())
+        cell for section in sections for cell in cells.SECTIONS[section] if is_wanted(cell, filters)
     ]
-    graph_files(args, dict.fromkeys(cell.graph for cell in chosen))
-    return cells.in_running_order(chosen)
+    present = graph_sources(args, dict.fromkeys(cell.graph for cell in chosen))
+    return cells.in_running_order([cell for cell in chosen if cell.graph in present])
 
 
-def graph_files(args, names):
-    """What the other scripts take for these graphs: a file, or a generated graph's name."""
+def graph_sources(args, names):
+    """By name, a file or a generated graph's name. A public graph with no file is left out."""
     files = {name: args.data / "graphs" / f"{name}.npz" for name in cells.REAL_GRAPHS}
     if missing := [name for name in names if name in files and not files[name].is_file()]:
-        raise SystemExit(
-            f"{args.data / 'graphs'} has no .npz file for {', '.join(missing)}; "
-            "name the folder with --data, or choose graphs with --graphs"
-        )
-    return [files.get(name, name) for name in names]
+        problem = f"{args.data / 'graphs'} has no .npz file for {', '.join(missing)}"
+        if args.graphs:
+            raise SystemExit(f"{problem}; name the folder with --data")
+        print(f"{problem}, so they are left out", file=sys.stderr)
+    return {name: files.get(name, name) for name in names if name not in missing}
+
+
+def measure_whole_steps(args, setup):
+    """The number of our own steps that failed."""
+    filters = {"model": args.models, "precision": args.precisions, "mode": args.modes}
+    chosen = [
+        step
+        for section, listing in steps.SECTIONS.items()
+        for step in listing(setup.device_type)
+        if section in args.sections and is_wanted(step, filters) and (step.is_ours or not args.ours)
+    ]
+    if not chosen:
+        return 0
+    with Worker(setup) as worker:
+        machine = worker.machine()
+    saved, failures = store.StepStore(args.results), 0
+    done = saved.results(machine.hardware) if args.resume else {}
+    remaining = [step for step in dict.fromkeys(chosen) if step not in done]
+    print(f"{', '.join(machine)}; {len(remaining)} steps", flush=True)
+    for step, result in measure_steps(setup, remaining, args.jobs):
+        saved.add(machine, step, result)
+        failures += step.is_ours and bool(result.failure)
+        figures = result.failure or f"{number(result.ms)} ms, {number(result.mib)} MiB"
+        print(f"{step.label}: {figures}", flush=True)
+    return failures
 
 
 def compile_peer(args, setup):
@@ -124,27 +154,11 @@ def measure_cells(args, setup, chosen):
     return failures
 
 
-def run_script(name, *arguments, **options):
-    return subprocess.run([sys.executable, HERE / name, *map(str, arguments)], **options)
-
-
-def measure_models(args, compiled):
-    graphs = graph_files(args, [g for g in whole_models.GRAPHS if g in (args.graphs or [g])])
-    common = ["--device", args.device, "--shrink", args.shrink]
-    common += ["--out", args.results / whole_models.FILE]
-    if not compiled:
-        inputs = ["--cora", args.data / "planetoid", *(["--graphs", *graphs] if graphs else [])]
-        return run_script("models.py", *common, *inputs).returncode != 0
-    # A process each: compiled PyG may leave the device unusable, and its row then says so.
-    for graph, model in itertools.product(graphs, whole_models.LARGE_MODELS):
-        case = ["--suites", "large", "--graphs", graph, "--models", model]
-        run_script("models.py", *common, *case, "--compiled")
-    return 0
-
-
 def measure_cpu(args, section):
-    graphs = graph_files(args, [g for g in CPU_GRAPHS if g in (args.graphs or [g])])
-    run = run_script("cpu.py", *graphs, *CPU_FLAGS[section], stdout=subprocess.PIPE)
+    names = [name for name in CPU_GRAPHS if name in (args.graphs or [name])]
+    graphs = graph_sources(args, names).values() or ["arxiv-sized"]
+    command = [sys.executable, HERE / "cpu.py", *graphs, *CPU_FLAGS[section]]
+    run = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE)
     if not run.returncode:
         (args.results / f"{section}.md").write_bytes(run.stdout)
     return run.returncode != 0
@@ -156,54 +170,55 @@ def parse_args():
     )
     add = parser.add_argument
     all_graphs = dict.fromkeys(cell.graph for each in cells.SECTIONS.values() for cell in each)
-    add("sections", nargs="*", metavar="SECTION", help="default: all but show")
-    add("--data", type=Path, default=Path("data"), help="holds graphs/*.npz and planetoid/Cora")
+    add("sections", nargs="*", metavar="SECTION", help="default: all that suit the device")
+    add("--data", type=Path, default=Path("data"), help="holds public graphs, as graphs/*.npz")
     add("--results", type=Path, default=store.FOLDER, help="the folder of saved results")
     add("--root", type=Path, default=HERE.parent, help="holds README.md and docs/")
-    add("--device", default="cuda")
+    add("--device", help="default: cuda if there is a GPU, or else cpu")
+    add("--models", nargs="+", choices=steps.MODELS, metavar="NAME")
+    add("--modes", nargs="+", choices=steps.MODES, metavar="MODE", help=", ".join(steps.MODES))
     add("--graphs", nargs="+", choices=all_graphs, metavar="NAME")
     add("--ops", nargs="+", choices=cells.OPS)
     add("--precisions", nargs="+", choices=cells.PRECISIONS)
     systems = parser.add_mutually_exclusive_group().add_argument
     systems("--systems", nargs="+", choices=cells.SYSTEMS)
-    ours = {"dest": "systems", "const": [*cells.OURS, cells.FLOOR]}
-    systems("--ours", action="store_const", **ours, help="keep the peers' saved results")
+    systems("--ours", action="store_true", help="keep the peers' saved results")
     add("--resume", action="store_true", help="measure only what has no saved result")
-    add("--unchecked", action="store_true", help="do not compare our results with fp64 first")
-    add("--jobs", type=int, default=min(os.cpu_count(), 16), help="processes of `compile`")
+    add("--unchecked", action="store_true", help="do not check our results first")
+    add("--jobs", type=int, help="processes that warm up together")
     add("--shrink", type=int, default=1, help="divide every graph's nodes, for a rehearsal")
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"no section {', '.join(unknown)}; there are {', '.join(SECTIONS)}")
-    if min(args.jobs, args.shrink) < 1:
+    if args.shrink < 1 or (args.jobs is not None and args.jobs < 1):
         parser.error("--jobs and --shrink must be at least 1")
-    args.sections = args.sections or [name for name in SECTIONS if name != "show"]
     return args
 
 
 def main():
     args = parse_args()
-    setup = Setup(args.device, args.data / "graphs", args.shrink, not args.unchecked)
+    setup = Setup(
+        args.device or default_device(), args.data / "graphs", args.shrink, not args.unchecked
+    )
+    args.jobs = args.jobs or setup.default_jobs
+    args.sections = args.sections or DEFAULT_SECTIONS[setup.device_type]
     chosen = chosen_cells(args, [name for name in args.sections if name in cells.SECTIONS])
     args.results.mkdir(parents=True, exist_ok=True)
+    failures = measure_whole_steps(args, setup)
     if "compile" in args.sections:
         compile_peer(args, setup)
-    failures = measure_cells(args, setup, chosen) if chosen else 0
-    for section in SCRIPT_SECTIONS:
-        if section in args.sections and section.endswith("models"):
-            failures += measure_models(args, compiled=section != "models")
-        elif section in args.sections:
-            failures += measure_cpu(args, section)
+    failures += measure_cells(args, setup, chosen) if chosen else 0
+    failures += sum(measure_cpu(args, each) for each in CPU_FLAGS if each in args.sections)
     if {"show", "page"} & set(args.sections):
-        from reporting import (
-            page,
-        )  # matplotlib is slow to import, and each worker imports this file
+        # matplotlib is slow to import, and each worker imports this file.
+        from reporting import page
 
         if "show" in args.sections:
             for name, text in page.blocks(args.results).items():
                 print(f"\n## {name}\n\n{text}")
         if "page" in args.sections:
-            store.Store(args.results).drop_replaced_rows()
+            for kind in (store.Store, store.StepStore):
+                kind(args.results).drop_replaced_rows()
             page.rewrite(args.root, args.results)
     if failures:
         raise SystemExit(f"{failures} of our own measurements failed")

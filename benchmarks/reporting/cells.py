@@ -1,4 +1,4 @@
-"""What each section of the page measures."""
+"""Which operations are measured, in which cases and beside which peers."""
 
 from itertools import product
 from typing import NamedTuple
@@ -31,8 +31,9 @@ ATTENTION_SHAPES = ((1, 7), (8, 8), (4, 32), (1, 128), (8, 64))
 # Ours on a graph as built and after `optimize()`, and the time that the memory floor allows.
 PLAIN, OPTIMIZED, FLOOR = "plain", "optimized", "floor"
 OURS = (PLAIN, OPTIMIZED)
-COMPILED = "pyg_compiled"
-SYSTEMS = (*OURS, FLOOR, "cusparse", "cudnn", "pyg", COMPILED)
+COMPILED, SPARSE = "pyg_compiled", "pyg_sparse"
+PYG = ("pyg", SPARSE, COMPILED)
+SYSTEMS = (*OURS, FLOOR, "cusparse", "cudnn", *PYG)
 
 WEIGHTS, DROPOUT, PREPARING = "weights", "dropout", "preparing"
 DROPOUT_RATE = 0.1
@@ -97,12 +98,15 @@ def preparing(graph):
 
 def _cells(cases, systems):
     cells = [case.by(system) for case in cases for system in systems]
-    return [cell for cell in cells if cell.system != "cusparse" or cell.op == "sum"]
+    return [cell for cell in cells if cell.system not in ("cusparse", SPARSE) or cell.op == "sum"]
 
 
 _GROWTH = (SMALLER, TEN_TIMES)
 SECTIONS = {
-    "graphs": _cells(standard_cases(GRAPHS), (*OURS, FLOOR, "cusparse", "cudnn", "pyg")),
+    "graphs": [
+        *_cells(standard_cases(GRAPHS), (*OURS, FLOOR, "cusparse", "cudnn", "pyg", SPARSE)),
+        *_cells(standard_cases(["arxiv-sized"]), [COMPILED]),  # also with no data
+    ],
     "shapes": _cells(shape_cases(), (*OURS, "cusparse", "pyg", COMPILED)),
     "options": _cells(
         [each for case in standard_cases(REAL_GRAPHS) for each in (case, with_option(case))], OURS

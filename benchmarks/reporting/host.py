@@ -10,7 +10,7 @@ import statistics
 import time
 
 import torch
-from models import make_conv
+from torch_geometric import nn as pyg
 
 import edgefuse as ef
 from reporting import measure
@@ -18,6 +18,20 @@ from reporting import measure
 _NODES, _EDGES, _CHANNELS = 100, 400, (10, 20)
 _GRAPHS = 64
 _CALLS_A_TURN = 10
+
+
+def _gin(in_channels, out_channels):
+    first, second = (torch.nn.Linear(each, out_channels) for each in (in_channels, out_channels))
+    return pyg.GINConv(torch.nn.Sequential(first, torch.nn.ReLU(), second))
+
+
+_LAYERS = {
+    "gcn": pyg.GCNConv,
+    "sage": pyg.SAGEConv,
+    "gin": _gin,
+    "gatv2": pyg.GATv2Conv,
+    "transformer": pyg.TransformerConv,
+}
 
 
 def machine(setup):
@@ -29,7 +43,7 @@ def ratio(setup, case, seconds):
     """Of the median calls, over as many turns as fit in `seconds`."""
     torch.manual_seed(0)
     device = torch.device(setup.device)
-    theirs = make_conv(case.layer, *_CHANNELS, heads=1).to(device)
+    theirs = _LAYERS[case.layer](*_CHANNELS).to(device)
     ours = ef.accelerate(copy.deepcopy(theirs), optimize=not case.new_graphs)
     x = torch.randn(_NODES, _CHANNELS[0], device=device)
     graphs = [torch.randint(_NODES, (2, _EDGES), device=device) for _ in range(_GRAPHS)]

@@ -11,8 +11,9 @@ import torch_geometric
 
 import edgefuse as ef
 from edgefuse.backends import get_backend
+from edgefuse.errors import is_out_of_memory
 from edgefuse.harness.bench.floor import floor_bytes, measure_copy_bandwidth
-from edgefuse.harness.bench.pyg_peer import COMPILED, EAGER, pyg_workload
+from edgefuse.harness.bench.pyg_peer import pyg_workload
 from edgefuse.harness.bench.workload import build_workload
 from edgefuse.timer import measure_device_time, measure_peak_bytes
 from edgefuse.tuning.check import ResultCheck
@@ -41,24 +42,29 @@ def machine(setup):
     return Machine(hardware, f"PyTorch {torch.__version__} and PyG {torch_geometric.__version__}")
 
 
-def _failures_as_results(function):
-    @functools.wraps(function)
-    def guarded(setup, cell):
-        try:
-            return function(setup, cell)
-        except Exception as error:
-            print(f"{cell}: {type(error).__name__}: {error}"[:500], file=sys.stderr)
-            failure = OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else FAILED
-        try:
-            _wait_for(torch.device(setup.device))
-        except RuntimeError:  # a kernel's fault spoils the device for the whole process
-            failure = CRASHED
-        return Result(failure=failure)
+def failures_as(result_type):
+    """A decorator by which a function returns its failure, in a result of this type."""
 
-    return guarded
+    def decorate(function):
+        @functools.wraps(function)
+        def guarded(setup, case):
+            try:
+                return function(setup, case)
+            except Exception as error:
+                print(f"{case}: {type(error).__name__}: {error}"[:500], file=sys.stderr)
+                failure = OUT_OF_MEMORY if is_out_of_memory(error) else FAILED
+            try:
+                _wait_for(torch.device(setup.device))
+            except RuntimeError:  # a kernel's fault spoils the device for the whole process
+                failure = OUT_OF_MEMORY if failure == OUT_OF_MEMORY else CRASHED
+            return result_type(failure=failure)
+
+        return guarded
+
+    return decorate
 
 
-@_failures_as_results
+@failures_as(Result)
 def measure(setup, cell):
     if cell.system in _LIBRARIES and not _is_installed(cell.system, setup.device):
         return None
@@ -82,7 +88,7 @@ def measure(setup, cell):
         return Result(measure_device_time(step, problem.device), peak / _MIB, error)
 
 
-@_failures_as_results
+@failures_as(Result)
 def warm_up(setup, cell):
     """Runs a step, which leaves what it compiled in Inductor's cache."""
     problem = _problem(setup, cell)
@@ -143,9 +149,8 @@ class _Problem:
 
     def step(self, cell):
         workload = self.workload
-        if cell.system in ("pyg", cells.COMPILED):
-            peer = COMPILED if cell.system == cells.COMPILED else EAGER
-            return self.step_on(*pyg_workload(self.case, workload, self.edges.index, peer))
+        if cell.system in cells.PYG:
+            return self.step_on(*pyg_workload(self.case, workload, self.edges.index, cell.system))
         if cell.option == cells.DROPOUT:
             function = functools.partial(workload.function, dropout=cells.DROPOUT_RATE)
             workload = replace(workload, function=function)

@@ -2,15 +2,28 @@
 
 import re
 
-from reporting import chart, costs, peers, whole_models
+from reporting import chart, costs, peers, step_tables
 from reporting.cells import GENERATED_GRAPHS
 from reporting.markdown import RECORDED, paragraphs
 from reporting.store import Store
 
-DOCUMENTS = ("docs/performance.md", "README.md", "benchmarks/results/cases.md")
+DOCUMENTS = (
+    "README.md",
+    "docs/performance.md",
+    "benchmarks/results/steps.md",
+    "benchmarks/results/operations.md",
+)
 CHART = "docs/performance.svg"
 CPU_SECTIONS = ("cpu", "threads")
 
+STEP_BLOCKS = {
+    "headline": step_tables.headline,
+    "losses": step_tables.losses,
+    "best-modes": step_tables.best_modes,
+    "steps": step_tables.every_step,
+    "growth": step_tables.growth,
+}
+"""Each is there twice, as `gpu-NAME` and `cpu-NAME`."""
 CELL_BLOCKS = {
     "summary": peers.summary,
     "compiled": peers.compiled,
@@ -24,21 +37,17 @@ CELL_BLOCKS = {
     "stars": costs.stars,
     "optimize": costs.optimizing,
 }
-MODEL_BLOCKS = {
-    "models": whole_models.large,
-    "models-headline": whole_models.headline,
-    "capture-headline": whole_models.capture_headline,
-    "cora": whole_models.cora,
-    "changing": whole_models.changing,
-}
 
 
 def blocks(folder):
     """The text of each block that has results."""
-    results, rows = Store(folder).results(), whole_models.Rows(folder)
-    texts = {name: _captioned(make(results), results) for name, make in CELL_BLOCKS.items()}
-    for name, make in MODEL_BLOCKS.items():
-        texts[name] = (text := make(rows)) and paragraphs(text, f"<sub>{rows.machine}.</sub>")
+    texts = {
+        f"{device}-{name}": make(run) if name == "losses" else step_tables.captioned(run, make(run))
+        for device, run in step_tables.latest_runs(folder).items()
+        for name, make in STEP_BLOCKS.items()
+    }
+    results = Store(folder).results()
+    texts |= {name: _captioned(make(results), results) for name, make in CELL_BLOCKS.items()}
     for name in CPU_SECTIONS:
         if (path := folder / f"{name}.md").exists():
             texts[name] = path.read_text(encoding="utf-8").strip()
@@ -47,15 +56,9 @@ def blocks(folder):
 
 def rewrite(root, folder):
     """A block with no results keeps its text."""
-    texts, results = blocks(folder), Store(folder).results()
-    if chart.draw(results, root / CHART):
-        picture = (
-            f"![Speed-up in device time over the fastest other library on ten graphs]({CHART})"
-        )
-        texts["headline"] = paragraphs(picture, _captioned(peers.headline(results), results))
-
+    chart.draw(step_tables.latest_runs(folder).values(), root / CHART)
     pages = {root / name: (root / name).read_text(encoding="utf-8") for name in DOCUMENTS}
-    for name, text in texts.items():
+    for name, text in blocks(folder).items():
         begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
         pattern = re.compile(f"{begin}.*?{end}", re.DOTALL)
         if not (places := [path for path, page in pages.items() if pattern.search(page)]):

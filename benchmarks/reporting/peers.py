@@ -12,6 +12,7 @@ PEERS = {
     "turbo-gnn": "turbo-gnn",
     "cudnn": "cuDNN",
     "pyg": "Eager PyG",
+    cells.SPARSE: "Sparse PyG",
     cells.COMPILED: "Compiled PyG",
 }
 SHAPE_PEERS = ("cusparse", "pyg", cells.COMPILED)
@@ -66,18 +67,6 @@ def _microseconds(results, cell):
     if best is None:
         return results[cell].failure
     return number(1e3 * best.ms) + RECORDED * best.recorded
-
-
-def headline(results):
-    rows = []
-    for precision in cells.PRECISIONS:
-        ten = (str(mean_lead(leads(results, op, precision))) for op in cells.OPS)
-        two = (_beside_compiled(results, op, precision) for op in cells.OPS)
-        rows += [
-            [f"{precision}, ten graphs", *ten],
-            [f"{precision}, the two with compiled PyG", *two],
-        ]
-    return table(["Device time, over the fastest other library", *OP_NAMES.values()], rows)
 
 
 def summary(results):

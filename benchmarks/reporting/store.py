@@ -1,4 +1,4 @@
-"""Saved results: a CSV file that grows by a row for each cell, of which the last counts."""
+"""Saved results: a CSV file that grows by a row for each measurement, of which the last counts."""
 
 import csv
 import math
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reporting.cells import Cell, standard
+from reporting.steps import Step, StepResult
 
 FOLDER = Path(__file__).resolve().parents[1] / "results"
 VERSION = "1"
@@ -32,70 +33,93 @@ class Time(NamedTuple):
     recorded: bool
 
 
-_HEADER = ["version", *Machine._fields, *Cell._fields, *Result._fields]
-
-
 class Store:
-    def __init__(self, folder):
-        self.path = folder / "cells.csv"
+    """The operations' results."""
 
-    def add(self, machine, cell, result):
+    file, key_type, result_type = "cells.csv", Cell, Result
+
+    def __init__(self, folder):
+        self.path = folder / self.file
+        self._types = (Machine, self.key_type, self.result_type)
+        self._header = ["version", *(field for kind in self._types for field in kind._fields)]
+
+    def add(self, machine, key, result):
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a", newline="", encoding="utf-8") as file:
-            _write(file, [(machine, cell, result)], with_header=not file.tell())
+            self._write(file, [(machine, key, result)], with_header=not file.tell())
 
     def results(self, hardware=None):
         """Of that hardware, or of the one measured last. Times of two kinds are never mixed."""
-        rows = self._rows()
+        rows = self.rows()
         hardware = hardware or (rows[-1][0].hardware if rows else "")
         return Results(hardware, [row for row in rows if row[0].hardware == hardware])
 
     def drop_replaced_rows(self):
-        if not (rows := self._rows()):
+        if not (rows := self.rows()):
             return
-        latest = rows[-1][0].hardware
-        rows.sort(key=lambda row: (row[0].hardware == latest, row[0].hardware, row[1]))
+        age = {machine.hardware: place for place, (machine, _, _) in enumerate(rows)}
+        rows.sort(key=lambda row: (age[row[0].hardware], row[1]))
         draft = self.path.with_suffix(".draft")
         with draft.open("w", newline="", encoding="utf-8") as file:
-            _write(file, rows, with_header=True)
+            self._write(file, rows, with_header=True)
         draft.replace(self.path)
 
-    def _rows(self):
+    def rows(self):
+        """The machine, key and result of each case, with the newest last."""
         if not self.path.exists():
             return []
         rows = {}
         with self.path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.reader(file)
             for fields in reader:
-                if not fields or fields == _HEADER:
+                if not fields or fields == self._header:
                     continue
                 try:
-                    machine, cell, result = _parse(fields)
+                    machine, key, result = self._parse(fields)
                 except ValueError as error:
                     raise SystemExit(f"{self.path}, line {reader.line_num}: {error}") from None
-                rows.pop((machine.hardware, cell), None)  # so that the newest row comes last
-                rows[machine.hardware, cell] = machine, cell, result
+                rows.pop((machine.hardware, key), None)
+                rows[machine.hardware, key] = machine, key, result
         return list(rows.values())
 
+    def _write(self, file, rows, with_header):
+        writer = csv.writer(file, lineterminator="\n")
+        if with_header:
+            writer.writerow(self._header)
+        for machine, key, (*numbers, failure) in rows:
+            texts = ["" if number is None else f"{number:.5g}" for number in numbers]
+            writer.writerow([VERSION, *machine, *key, *texts, failure])
 
-def _write(file, rows, with_header):
-    writer = csv.writer(file, lineterminator="\n")
-    if with_header:
-        writer.writerow(_HEADER)
-    for machine, cell, (*numbers, failure) in rows:
-        texts = ["" if number is None else f"{number:.5g}" for number in numbers]
-        writer.writerow([VERSION, *machine, *cell, *texts, failure])
+    def _parse(self, fields):
+        if fields[0] != VERSION or len(fields) != len(self._header):
+            raise ValueError(
+                f"not a row of format version {VERSION}, with {len(self._header)} fields"
+            )
+        row = dict(zip(self._header, fields, strict=True))
+        row |= {
+            key: int(row[key]) for key, kind in self.key_type.__annotations__.items() if kind is int
+        }
+        row |= {key: float(row[key]) if row[key] else None for key in self.result_type._fields[:-1]}
+        if row["ms"] is not None and not 0 <= row["ms"] < math.inf:
+            raise ValueError(f"{row['ms']} is not a time")
+        return [kind(*map(row.get, kind._fields)) for kind in self._types]
 
 
-def _parse(fields):
-    if fields[0] != VERSION or len(fields) != len(_HEADER):
-        raise ValueError(f"not a row of format version {VERSION}, with {len(_HEADER)} fields")
-    row = dict(zip(_HEADER, fields, strict=True))
-    row |= {key: int(row[key]) for key in ("heads", "head_width")}
-    row |= {key: float(row[key]) if row[key] else None for key in ("ms", "mib", "error")}
-    if row["ms"] is not None and not 0 <= row["ms"] < math.inf:
-        raise ValueError(f"{row['ms']} is not a time")
-    return [kind(*map(row.get, kind._fields)) for kind in (Machine, Cell, Result)]
+class StepStore(Store):
+    """Those of whole steps."""
+
+    file, key_type, result_type = "steps.csv", Step, StepResult
+
+    def results(self, hardware):
+        return {
+            step: result for machine, step, result in self.rows() if machine.hardware == hardware
+        }
+
+
+class RecordedSteps(StepStore):
+    """Whole steps on a GPU, of models that are not in `suite/`."""
+
+    file = "recorded_steps.csv"
 
 
 class Results:

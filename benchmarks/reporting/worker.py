@@ -1,14 +1,17 @@
-"""Measuring in another process, so that a kernel's fault costs only its own cell."""
+"""Measuring in another process, so that a kernel's fault costs only its own case."""
 
 import importlib
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple
 
+from reporting.steps import StepResult
 from reporting.store import CRASHED, Result
 
 # Workers for the CPU are forked from a process that has done the slow imports. Those spoil CUDA.
@@ -23,6 +26,21 @@ class Setup(NamedTuple):
     shrink: int = 1
     check: bool = True
 
+    @property
+    def device_type(self):
+        return self.device.partition(":")[0]
+
+    @property
+    def default_jobs(self):
+        """Processes that may warm up together. On the CPU, one takes all the cores."""
+        return 1 if self.device_type == "cpu" else min(os.cpu_count(), 12)
+
+
+def default_device():
+    """Asked of another process, since this one does not import PyTorch."""
+    question = "import torch; print('cuda' if torch.cuda.is_available() else 'cpu')"
+    return subprocess.check_output([sys.executable, "-c", question], text=True).strip()
+
 
 class Worker:
     def __init__(self, setup):
@@ -33,7 +51,7 @@ class Worker:
         return self
 
     def __exit__(self, *_):
-        self._stop()
+        self.stop()
         self._no_tuning.cleanup()
 
     def machine(self):
@@ -46,6 +64,13 @@ class Worker:
     def warm_up(self, cell):
         return self._surviving("measure.warm_up", cell)
 
+    def prepare_step(self, step):
+        return self._surviving("measure_step.prepare", step, StepResult)
+
+    def measure_step(self, step):
+        """After `prepare_step`."""
+        return self._surviving("measure_step.measure", step, StepResult)
+
     def host_machine(self):
         """Also leaves the process with one thread, as `host_ratio` needs."""
         return self._call("host.machine")
@@ -53,24 +78,24 @@ class Worker:
     def host_ratio(self, case, seconds):
         return self._call("host.ratio", case, seconds)
 
-    def _surviving(self, function, cell):
+    def _surviving(self, function, case, result_type=Result):
         try:
-            result = self._call(function, cell)
+            result = self._call(function, case)
         except BrokenProcessPool:
-            result = Result(failure=CRASHED)
+            result = result_type(failure=CRASHED)
         if result is not None and result.failure == CRASHED:
-            self._stop()
+            self.stop()
         return result
 
     def _call(self, function, *args):
         if self._pool is None:
             context = multiprocessing.get_context(
-                "forkserver" if self._setup.device == "cpu" else "spawn"
+                "forkserver" if self._setup.device_type == "cpu" else "spawn"
             )
             self._pool = ProcessPoolExecutor(1, context, _start, (self._no_tuning.name,))
         return self._pool.submit(_run, function, self._setup, *args).result()
 
-    def _stop(self):
+    def stop(self):
         if self._pool is not None:
             self._pool.shutdown()
         self._pool = None

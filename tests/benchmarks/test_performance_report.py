@@ -1,10 +1,7 @@
 """The scripts behind docs/performance.md. Times here are made up, or only have to exist."""
 
-import importlib
-import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,12 +15,6 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 
 @pytest.fixture
-def part(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    return importlib.import_module
-
-
-@pytest.fixture
 def save(part, tmp_path):
     store = part("reporting.store")
 
@@ -32,15 +23,6 @@ def save(part, tmp_path):
         store.Store(tmp_path).add(machine, cell, store.Result(ms, **fields))
 
     return add
-
-
-@pytest.fixture
-def documents(part, tmp_path):
-    names = part("reporting.page").DOCUMENTS
-    for name in names:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / name)
-    return [tmp_path / name for name in names]
 
 
 @pytest.mark.parametrize("name", ["arxiv-sized", "roads-sized", "dense-blocks"])
@@ -88,56 +70,57 @@ def test_the_page_changes_only_between_markers(part, save, documents, tmp_path):
     save(cells.preparing("github"), 1.1001)
     part("reporting.store").Store(tmp_path).drop_replaced_rows()
     page.rewrite(tmp_path, tmp_path)
-    performance, readme, cases = after = [path.read_text() for path in documents]
+    _, performance, _, cases = after = [path.read_text() for path in documents]
 
     def outside(text):
         return re.sub(r"<!-- begin .*?<!-- end ", "", text, flags=re.DOTALL)
 
     assert list(map(outside, after)) == list(map(outside, before))
     assert set(page.blocks(tmp_path)) == set(page.CELL_BLOCKS)
-    assert "| fp32, ten graphs | 4.00× | 4.00× |" in readme
     assert "| gt | bf16 | cuDNN | 2.00× | 4.00× | 4.00× `cit-HepPh` | 2.00× |" in performance
-    assert "| `github` | 1.00 | 1.10 | 51 |" in performance
+    assert "| `github` | 1.00 | 1.10 | 51 |" in cases
     assert "| 1,579† |" in cases  # turbo-gnn's dot attention on github
     assert "| `github` | sum | 47 | bf16 | 4.00 | 2.00 | 8.00 |" in cases
     assert "for another random draw" in cases
-    assert "recorded time" in (tmp_path / page.CHART).read_text()
 
 
-def test_the_strongest_baseline_stands_beside_each_figure(part, save, tmp_path):
-    cells, page = part("reporting.cells"), part("reporting.page")
-    times = {"edgefuse": 2, "pyg": 20, "pyg compiled": 3, "edgefuse captured": 1, "pyg captured": 4}
-    failed = [("gat", "pyg compiled"), ("gat", "pyg captured")]
-    rows = [
-        {"suite": place, "model": model, "variant": variant, "hardware": H100, "torch": "0"}
-        | ({"error": "no"} if (model, variant) in failed else {"ms": ms, "peak_mib": ms})
-        for place in ("arxiv-sized", "cora")
-        for model in ("gcn", "gat")
-        for variant, ms in times.items()
-    ]
-    (tmp_path / "models.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    blocks = page.blocks(tmp_path)
-    assert "nodes | **1.50×** (10.0×) |  | – (10.0×) |" in blocks["models-headline"]
-    assert "memory | **67%** (10%) |  | – (10%) |" in blocks["models-headline"]
-    assert "| Over captured PyG | 4.00× | cannot be captured |" in blocks["capture-headline"]
-
+def test_compiled_pyg_stands_beside_the_lead(part, save, tmp_path):
+    cells = part("reporting.cells")
     for graph in cells.REAL_GRAPHS:
         for precision in cells.PRECISIONS:
             save(cells.standard(graph, "gat", precision), 0.01)
     for graph in cells.SHAPE_GRAPHS:
         save(cells.standard(graph, "gat", "fp32").by(cells.COMPILED), 0.03)
         save(cells.standard(graph, "gat", "bf16").by(cells.COMPILED), failure="crashed")
-    headline = part("reporting.peers").headline(part("reporting.store").Store(tmp_path).results())
-    assert "| fp32, the two with compiled PyG |  |  | 3.00× |" in headline
-    assert "| bf16, the two with compiled PyG |  |  | (crashed) |" in headline
+    summary = part("reporting.page").blocks(tmp_path)["summary"]
+    assert re.search(r"gat \| fp32 .* \| 3.00× \|\n.* \| \(crashed\) \|", summary)
 
 
 def test_every_block_has_its_markers(part):
     page = part("reporting.page")
     text = "".join((ROOT / name).read_text() for name in page.DOCUMENTS)
-    names = [*page.CELL_BLOCKS, *page.MODEL_BLOCKS, *page.CPU_SECTIONS, "headline"]
+    of_steps = (f"{device}-{name}" for device in ("gpu", "cpu") for name in page.STEP_BLOCKS)
+    names = [*page.CELL_BLOCKS, *page.CPU_SECTIONS, *of_steps]
     for word in ("begin", "end"):
         assert sorted(re.findall(f"<!-- {word} (.*?) -->", text)) == sorted(names)
+
+
+def test_the_documents_show_the_saved_results(part, documents, tmp_path):
+    before = [path.read_text() for path in documents]
+    part("reporting.page").rewrite(tmp_path, SCRIPTS / "results")
+    assert [path.read_text() for path in documents] == before, "run make performance SECTIONS=page"
+
+
+def test_real_graphs_that_are_missing_are_left_out_unless_named(part, tmp_path, monkeypatch):
+    report = part("report")
+
+    def graphs(*flags):
+        monkeypatch.setattr(sys, "argv", ["report.py", "--data", str(tmp_path), *flags])
+        return {cell.graph for cell in report.chosen_cells(report.parse_args(), ["graphs"])}
+
+    assert graphs() == set(part("reporting.cells").GENERATED_GRAPHS)
+    with pytest.raises(SystemExit, match="file for github"):
+        graphs("--graphs", "github")
 
 
 def test_a_mean_needs_every_graph(part, save, tmp_path):
@@ -182,7 +165,9 @@ def test_the_hosts_time_is_held_to_its_hardwares_baseline(part, monkeypatch, tmp
 
     def run(hardware, *flags):
         monkeypatch.setattr(worker, "host_machine", lambda _: machine(hardware, "PyTorch 0"))
-        part("regression").main(["--only", "host", "--results", str(tmp_path), *flags])
+        part("regression").main(
+            ["--only", "host", "--device", "cpu", "--results", str(tmp_path), *flags]
+        )
 
     run(H100, "--update")
     with pytest.raises(SystemExit, match="no whole baseline for Another card"):
