@@ -107,7 +107,7 @@ class Pair:
 def train_until_killed(flags):
     """gnn-train, whose last rank is killed in the middle of epoch 6."""
     from edgefuse.harness.cli.train import main
-    from edgefuse.harness.training import step
+    from edgefuse.harness.trainers import step
 
     steps = iter(range(5))
 

@@ -87,7 +87,7 @@ def wait_for_ever(_):
     """Stands in for a rank inside an NCCL transfer, which does not notice a dead peer."""
     import time
 
-    from edgefuse.harness.training import ranks
+    from edgefuse.harness import ranks
 
     ranks._GRACE_SECONDS = 0.5
     with ranks.joined():
@@ -99,7 +99,7 @@ def note_the_backend(gpus):
     """Each rank sees its own number of GPUs, as on unlike machines, and writes its choice."""
     import torch.distributed as dist
 
-    from edgefuse.harness.training import ranks
+    from edgefuse.harness import ranks
 
     start = dist.init_process_group
 
@@ -122,7 +122,7 @@ def download_slowly(_):
 
     import torch.distributed as dist
 
-    from edgefuse.harness.training import ranks
+    from edgefuse.harness import ranks
 
     def download():
         if os.environ["LOCAL_RANK"] == "0":

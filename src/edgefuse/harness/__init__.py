@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from edgefuse.harness.training.prediction import predict as predict
+    from edgefuse.harness.inference.prediction import predict as predict
 
 
 def __getattr__(name: str) -> Any:
     if name != "predict":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from edgefuse.harness.training.prediction import predict  # PyG takes seconds to import
+    from edgefuse.harness.inference.prediction import predict  # PyG takes seconds to import
 
     return predict

@@ -12,9 +12,9 @@ from support.tuning import found
 from edgefuse.backends.fused import plans
 from edgefuse.harness.bench.graphs import GraphSource
 from edgefuse.harness.cli.autotune import main
+from edgefuse.harness.config.autotune import load_optuna_config
 from edgefuse.harness.config.dataset import GRAPH_SETTINGS
 from edgefuse.harness.config.model import CONV_TYPES
-from edgefuse.harness.config.search import load_optuna_config
 from edgefuse.harness.models.convs import CONVS, ConvSpec
 from edgefuse.resources import resource_dir
 from edgefuse.tuning.space import build_space

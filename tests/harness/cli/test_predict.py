@@ -25,7 +25,7 @@ import edgefuse as ef
 from edgefuse import harness
 from edgefuse.harness.cli import predict, validate
 from edgefuse.harness.data.node_keys import node_keys
-from edgefuse.harness.training import prediction
+from edgefuse.harness.inference import prediction
 
 pytestmark = pytest.mark.usefixtures("scratch")
 FIXTURES = Path(__file__).parent

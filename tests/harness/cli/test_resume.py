@@ -21,9 +21,9 @@ from support.training import (
 
 from edgefuse.harness.cli import validate
 from edgefuse.harness.cli.train import main
+from edgefuse.harness.storage.run_folder import RunFolder
+from edgefuse.harness.trainers.trainer import Trainer
 from edgefuse.harness.training import loop
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("scratch")
 STATE = "run/ckpts/resume_state.pth"

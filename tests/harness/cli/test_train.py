@@ -33,11 +33,11 @@ from edgefuse.graph import Graph
 from edgefuse.harness.cli import command
 from edgefuse.harness.cli.train import main
 from edgefuse.harness.config.loader import load_model_config
+from edgefuse.harness.data.node_task import prepare_task
 from edgefuse.harness.data.sources import dataset_config, load_data
-from edgefuse.harness.data.task import prepare_task
 from edgefuse.harness.models.classifier import NodeClassifier
+from edgefuse.harness.trainers.trainer import Trainer
 from edgefuse.harness.training import experiment, plot
-from edgefuse.harness.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

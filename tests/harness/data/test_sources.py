@@ -22,9 +22,9 @@ from edgefuse.harness.data.graph_task import prepare_graph_task
 from edgefuse.harness.data.libraries.ogb import OGB_NAMES
 from edgefuse.harness.data.libraries.pyg import is_pyg_name
 from edgefuse.harness.data.link_task import prepare_link_task
+from edgefuse.harness.data.node_task import prepare_task
 from edgefuse.harness.data.sources import dataset_config, load_data
 from edgefuse.harness.data.splits import num_splits
-from edgefuse.harness.data.task import prepare_task
 from edgefuse.harness.training import experiment
 from edgefuse.library_imports import import_dgl
 from edgefuse.resources import resource_dir

@@ -8,9 +8,9 @@ import edgefuse
 from edgefuse.data.topology import edges_of
 from edgefuse.errors import InputError
 from edgefuse.harness.config.dataset import DatasetConfig, DatasetSettings
+from edgefuse.harness.data.node_task import prepare_graph, prepare_task
 from edgefuse.harness.data.sources import load_data
 from edgefuse.harness.data.splits import num_splits
-from edgefuse.harness.data.task import prepare_graph, prepare_task
 
 CPU = torch.device("cpu")
 EYE = torch.eye(4, dtype=torch.bool)

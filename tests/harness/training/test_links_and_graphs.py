@@ -31,7 +31,7 @@ from edgefuse.harness.data.graph_task import prepare_graph_task
 from edgefuse.harness.data.libraries.loading import as_collection
 from edgefuse.harness.data.link_task import prepare_link_task
 from edgefuse.harness.data.node_keys import node_keys
-from edgefuse.harness.training.metrics import read_link_scores
+from edgefuse.harness.trainers.metrics import read_link_scores
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

@@ -16,8 +16,8 @@ from support.training import (
 )
 
 from edgefuse.harness.cli.train import main
+from edgefuse.harness.trainers.trainer import Trainer
 from edgefuse.harness.training import loop
-from edgefuse.harness.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

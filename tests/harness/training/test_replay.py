@@ -20,7 +20,7 @@ from support.training import (
 from edgefuse.cuda_graphs import CaptureError
 from edgefuse.harness.cli.train import main
 from edgefuse.harness.config.training import TrainingConfig
-from edgefuse.harness.training import batches, replay
+from edgefuse.harness.trainers import batches, replay
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

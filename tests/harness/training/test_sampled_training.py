@@ -22,11 +22,11 @@ from edgefuse.harness.cli import profile, validate
 from edgefuse.harness.cli.train import main
 from edgefuse.harness.config.model import CONV_TYPES, PLAIN_CONV_TYPES, ModelConfig
 from edgefuse.harness.config.training import TrainingSettings
-from edgefuse.harness.data.task import NodeTask
+from edgefuse.harness.data.node_task import NodeTask
 from edgefuse.harness.edge_weights import EdgeWeights
 from edgefuse.harness.models.classifier import NodeClassifier
 from edgefuse.harness.models.neighbourhood import neighbourhood
-from edgefuse.harness.training import sampled
+from edgefuse.harness.trainers import sampled
 from edgefuse.sampling import NeighborLoader
 
 pytestmark = pytest.mark.usefixtures("scratch")

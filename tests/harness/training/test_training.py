@@ -6,11 +6,11 @@ from sklearn.metrics import average_precision_score, f1_score, r2_score, roc_auc
 
 from edgefuse.errors import InputError
 from edgefuse.harness.config.training import OptimizerSettings, SchedulerSettings
-from edgefuse.harness.training import metrics
-from edgefuse.harness.training.optimizers import build_optimizer, build_scheduler
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.step import FeatureDropout
-from edgefuse.harness.training.stored import write_checkpoint, write_json
+from edgefuse.harness.storage.formats import write_checkpoint, write_json
+from edgefuse.harness.storage.run_folder import RunFolder
+from edgefuse.harness.trainers import metrics
+from edgefuse.harness.trainers.optimizers import build_optimizer, build_scheduler
+from edgefuse.harness.trainers.step import FeatureDropout
 
 
 @pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "rmsprop", "adagrad", "lion"])

@@ -12,9 +12,9 @@ from edgefuse.errors import InputError
 from edgefuse.graph import Graph
 from edgefuse.harness.bench import RANDOM_DEGREE, RANDOM_NODES
 from edgefuse.harness.config.dataset import DatasetConfig, DatasetSettings, KernelSettings
+from edgefuse.harness.data.node_task import prepare_graph
 from edgefuse.harness.data.sources import dataset_config, load_data
 from edgefuse.harness.data.synthetic import random_graph
-from edgefuse.harness.data.task import prepare_graph
 from edgefuse.limits import require_memory
 
 

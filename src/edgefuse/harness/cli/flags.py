@@ -16,10 +16,10 @@ from edgefuse.limits import MAX_HEADS
 
 if TYPE_CHECKING:
     from edgefuse.harness.config.dataset import DatasetConfig
+    from edgefuse.harness.config.experiment import Configs
     from edgefuse.harness.config.model import ModelConfig
     from edgefuse.harness.config.overrides import Override
     from edgefuse.harness.config.training import TrainingConfig
-    from edgefuse.harness.training.configs import Configs
 
 MAX_SEED = 2**32 - 1
 MODEL_HELP = "model config, or your own class as file.py:Name or package.module:Name"
@@ -179,7 +179,7 @@ def read_step_configs(
     args = argparse.Namespace(**vars(args) | unset | {"device": device})
     model, training, dataset = read_model(args), read_training(args), read_dataset(args)
 
-    from edgefuse.harness.training.configs import Configs
+    from edgefuse.harness.config.experiment import Configs
 
     return Configs(
         dataset.with_dataset(self_loops=False) if args.no_self_loops else dataset,

@@ -69,10 +69,10 @@ def _write_partitions(args: argparse.Namespace) -> int:
     refuse_if_taken(args.write_partitions)
     config = read_dataset(args)
 
+    from edgefuse.harness.data.loading import data_checksum
     from edgefuse.harness.data.partitioned import write_parts
     from edgefuse.harness.data.sources import load_data
     from edgefuse.harness.data.splits import num_own_splits
-    from edgefuse.harness.training.resume import data_checksum
 
     config = config.with_dataset(partitioning=args.partitioning or config.dataset.partitioning)
     with blame(config.origin):

@@ -61,8 +61,8 @@ def _predict(args: argparse.Namespace) -> int:
     for flag, path in outputs.items():
         check_writable(path, flag, _SUFFIXES)
 
-    from edgefuse.harness.training.checkpoint import Checkpoint
-    from edgefuse.harness.training.prediction import run_checkpoint
+    from edgefuse.harness.inference.checkpoint import Checkpoint
+    from edgefuse.harness.inference.prediction import run_checkpoint
 
     checkpoint = Checkpoint(args.checkpoint)
     saved = flags.Saved(checkpoint.path, checkpoint.config)

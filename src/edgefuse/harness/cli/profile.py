@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from edgefuse.harness import ranks
 from edgefuse.harness.cli import flags
 from edgefuse.harness.cli.command import Parser
 from edgefuse.harness.outputs import refuse_overwriting, user_path
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.run_folder import ProfileFolder
+from edgefuse.harness.storage.run_folder import ProfileFolder
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +40,7 @@ def _profile(args: argparse.Namespace) -> int:
         ProfileFolder(Path(out)).refuse_if_taken()
     dataset = flags.read_dataset(args)
 
-    from edgefuse.harness.training.configs import Configs
+    from edgefuse.harness.config.experiment import Configs
     from edgefuse.harness.training.experiment import Experiment
 
     profiler = training.profiler

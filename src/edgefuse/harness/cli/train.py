@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.errors import InputError
+from edgefuse.harness import ranks
 from edgefuse.harness.cli import flags
 from edgefuse.harness.cli.command import Parser, integer
 from edgefuse.harness.outputs import refuse_overwriting, user_path
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.stored import read_json
+from edgefuse.harness.storage.formats import read_json
+from edgefuse.harness.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from edgefuse.harness.config.training import TrainingConfig
@@ -112,7 +112,7 @@ def _resume(args: argparse.Namespace) -> int:
     saved = flags.Saved(path, stored.get("config", {})) if stored else None
     experiment = _build_experiment(args, saved, stored and stored.get("space"))
 
-    from edgefuse.harness.training.display import say
+    from edgefuse.harness.ranks import say
 
     with folder.locked():
         if stored:
@@ -137,7 +137,7 @@ def _build_experiment(
     training = _with_runs(flags.read_training(args, saved), args.seed, args.split)
     dataset = flags.read_dataset(args, saved)
 
-    from edgefuse.harness.training.configs import Configs
+    from edgefuse.harness.config.experiment import Configs
     from edgefuse.harness.training.experiment import Experiment
 
     if saved:

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from edgefuse.harness import ranks
 from edgefuse.harness.cli import flags
 from edgefuse.harness.cli.command import Parser, integer
 from edgefuse.harness.config.device import check_device_name, select_device
 from edgefuse.harness.outputs import refuse_overwriting, save_json, user_path
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.stored import FORMAT_VERSION
+from edgefuse.harness.storage.formats import FORMAT_VERSION
 from edgefuse.writing import check_writable
 
 if TYPE_CHECKING:
@@ -36,9 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @ranks.joined()
 def _validate(args: argparse.Namespace) -> int:
-    from edgefuse.harness.training.checkpoint import Checkpoint
-    from edgefuse.harness.training.display import describe_scores, say
-    from edgefuse.harness.training.validation import SCORED_PARTS, validate
+    from edgefuse.harness.inference.checkpoint import Checkpoint
+    from edgefuse.harness.inference.validation import SCORED_PARTS, validate
+    from edgefuse.harness.ranks import say
+    from edgefuse.harness.training.display import describe_scores
 
     flags.refuse_training_overrides(args)
     checkpoint = Checkpoint(args.checkpoint)
@@ -75,7 +76,7 @@ def _validate(args: argparse.Namespace) -> int:
 def _model(args: argparse.Namespace, saved: flags.Saved) -> "ModelConfig":
     from edgefuse.harness.config.loader import restore_config
     from edgefuse.harness.config.model import ModelConfig
-    from edgefuse.harness.training.display import warn
+    from edgefuse.harness.ranks import warn
 
     model = flags.read_model(args, saved)
     if args.backend is None and (

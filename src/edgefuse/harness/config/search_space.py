@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from edgefuse.harness.config.autotune import Parameter
 from edgefuse.harness.config.dataset import DatasetConfig
 from edgefuse.harness.config.loader import find_config, load_config
 from edgefuse.harness.config.overrides import Override
-from edgefuse.harness.config.search import Parameter
 from edgefuse.harness.config.section import Document, key_error
 
 # The trials must be scored alike, and on one split.

@@ -174,6 +174,11 @@ class SchedulerSettings(Section):
             raise key_error("'multistep' needs a list of 'milestones'", "name")
         return self
 
+    @property
+    def depends_on_epochs(self) -> bool:
+        """Whether a longer run would have had other rates from the start."""
+        return self.name == "onecycle" or (self.name.startswith("cosine") and not self.T_max)
+
     def warmup(self, steps_per_epoch: int) -> int:
         """In the schedule's unit. Of two keys, that of this unit wins."""
         steps, epochs = self.warmup_steps or 0, self.warmup_epochs or 0

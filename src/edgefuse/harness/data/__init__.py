@@ -1,1 +1,1 @@
-"""Data sets. Each source gives a PyG ``Data``; ``task`` readies it for training."""
+"""Data sets. Each source gives a PyG ``Data``, and ``loading`` makes a ``task`` of it."""

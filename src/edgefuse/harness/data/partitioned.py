@@ -22,9 +22,10 @@ from edgefuse.errors import InputError
 from edgefuse.harness.config.dataset import DatasetConfig, Metric
 from edgefuse.harness.config.loader import restore_config
 from edgefuse.harness.data.encoding import DataRecord, Encoding
+from edgefuse.harness.data.node_task import NodeTask, prepare_tasks
 from edgefuse.harness.data.splits import num_own_splits
 from edgefuse.harness.data.targets import Kind
-from edgefuse.harness.data.task import NodeTask, Trained, prepare_tasks, with_record
+from edgefuse.harness.data.task import Trained, with_record
 from edgefuse.harness.edge_weights import EdgeWeights
 
 # All other keys of a data set have shaped the stored parts. Its files are not read again.

@@ -1,5 +1,5 @@
-"""Training, on the whole graph or on samples of it, in one process or in several ``ranks``.
+"""What ``gnn-train`` and ``gnn-profile`` do.
 
-An ``experiment`` is one run for each split and seed. In a run, ``loop`` drives a ``trainer`` and
-writes to a ``run_folder``.
+An ``experiment`` is one ``run`` for each split and seed, and a ``search`` tries many. In a run,
+``loop`` drives a trainer and writes to the run's folder.
 """

@@ -1,26 +1,16 @@
 """What training prints: a line every few epochs and, on a terminal, a progress bar."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich import progress
 from rich.console import Console
 
+from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingSettings
-from edgefuse.harness.training import ranks
+from edgefuse.harness.ranks import say
+from edgefuse.harness.trainers.metrics import LABELS
 from edgefuse.harness.training.loop import Row
-from edgefuse.harness.training.metrics import LABELS
-
-
-def say(line: str) -> None:
-    if ranks.is_main():
-        print(line, flush=True)
-
-
-def warn(line: str) -> None:
-    if ranks.is_main():
-        print(f"warning: {line}", file=sys.stderr, flush=True)
 
 
 def describe_scores(row: Row, part: str, keys: Iterable[str] = LABELS) -> str:

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from edgefuse.harness import ranks
 from edgefuse.harness.config.device import activate_device, gpu_name, select_device
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.config.versions import package_versions
+from edgefuse.harness.data.loading import Loaded, check_fit, load
 from edgefuse.harness.models.importing import import_model
-from edgefuse.harness.training import ranks
+from edgefuse.harness.ranks import say, warn
+from edgefuse.harness.storage.formats import write_json
+from edgefuse.harness.storage.resume import check_resumable, check_state
+from edgefuse.harness.storage.run_folder import ProfileFolder, RunFolder
+from edgefuse.harness.trainers.metrics import LABELS, metric_key
 from edgefuse.harness.training.attribution import Attribution
-from edgefuse.harness.training.configs import Configs
-from edgefuse.harness.training.display import say, warn
-from edgefuse.harness.training.loading import Loaded, check_fit, load
-from edgefuse.harness.training.metrics import LABELS, metric_key
 from edgefuse.harness.training.plot import plot_curves
 from edgefuse.harness.training.profiling import Tracer
-from edgefuse.harness.training.resume import check_resumable, check_state
 from edgefuse.harness.training.run import Outcome, Run
-from edgefuse.harness.training.run_folder import ProfileFolder, RunFolder
-from edgefuse.harness.training.stored import write_json
 
 # With the values that ask for nothing.
 _LOADER_KEYS: dict[str, tuple[object, ...]] = {

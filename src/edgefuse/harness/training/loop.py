@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from edgefuse.errors import InputError, is_out_of_memory
+from edgefuse.harness import ranks
 from edgefuse.harness.config.dataset import DatasetSettings
 from edgefuse.harness.data.targets import IMBALANCED_SHARE
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.metrics import LOWER_IS_BETTER, metric_key, score_keys
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.stored import read_checkpoint, write_checkpoint, write_json
-from edgefuse.harness.training.trainer import Trainer
+from edgefuse.harness.storage.formats import read_checkpoint, write_checkpoint, write_json
+from edgefuse.harness.storage.run_folder import RunFolder
+from edgefuse.harness.trainers.metrics import LOWER_IS_BETTER, metric_key, score_keys
+from edgefuse.harness.trainers.trainer import Trainer
 
 # One evaluated epoch: `epoch`, `epoch_time`, `lr`, `train_loss`, `val_acc` and so on.
 Row = dict[str, float]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from edgefuse.harness.storage.formats import replace_file
+from edgefuse.harness.trainers.metrics import LABELS
 from edgefuse.harness.training.loop import Row
-from edgefuse.harness.training.metrics import LABELS
-from edgefuse.harness.training.stored import replace_file
 
 # Blue and orange stay apart for colour-blind readers.
 _PARTS = {"train": ("training", "#0072b2"), "val": ("validation", "#e69f00")}

@@ -14,8 +14,8 @@ from torch.profiler import ProfilerActivity, profile, schedule
 
 from edgefuse.harness.config.text import printable
 from edgefuse.harness.config.training import ProfilerSettings
+from edgefuse.harness.storage.formats import replace_file
 from edgefuse.harness.training.attribution import PREFIX
-from edgefuse.harness.training.stored import replace_file
 
 _TABLE_ROWS = 25
 _SNAPSHOT_EVENTS = 100_000

@@ -14,25 +14,26 @@ from torch_geometric.data import Data
 from edgefuse.backends import record_backends
 from edgefuse.distributed import PartitionedGraph
 from edgefuse.errors import InputError, blame
+from edgefuse.harness import ranks
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.data.graph_task import GraphTask
 from edgefuse.harness.data.link_task import LinkTask
+from edgefuse.harness.data.loading import place_task, with_class_weights
+from edgefuse.harness.data.node_task import NodeTask
 from edgefuse.harness.data.partitioned import DataPart
-from edgefuse.harness.data.task import NodeTask
+from edgefuse.harness.ranks import say, warn
+from edgefuse.harness.storage.run_folder import RunFolder
 from edgefuse.harness.tracking import Tracker
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.configs import Configs
-from edgefuse.harness.training.display import describe_scores, say, showing_progress, warn
-from edgefuse.harness.training.evaluation import build_model, with_class_weights
-from edgefuse.harness.training.graph_level import GraphTrainer
-from edgefuse.harness.training.links import LinkTrainer
-from edgefuse.harness.training.loading import place_task
+from edgefuse.harness.trainers.building import build_model
+from edgefuse.harness.trainers.graphs import GraphTrainer
+from edgefuse.harness.trainers.links import LinkTrainer
+from edgefuse.harness.trainers.metrics import metric_key
+from edgefuse.harness.trainers.replay import settle_replay
+from edgefuse.harness.trainers.sampled import SampledTrainer
+from edgefuse.harness.trainers.trainer import Trainer
+from edgefuse.harness.training.display import describe_scores, showing_progress
 from edgefuse.harness.training.loop import Loop, Row, monitored_key
-from edgefuse.harness.training.metrics import metric_key
 from edgefuse.harness.training.profiling import Tracer, recording_memory
-from edgefuse.harness.training.replay import settle_replay
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.sampled import SampledTrainer
-from edgefuse.harness.training.trainer import Trainer
 
 _TRAINERS: dict[type, Any] = {NodeTask: Trainer, LinkTask: LinkTrainer, GraphTask: GraphTrainer}
 

@@ -16,18 +16,18 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
 from edgefuse.errors import InputError, is_out_of_memory
+from edgefuse.harness import ranks
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.config.loader import restore_config
 from edgefuse.harness.config.overrides import overridden
 from edgefuse.harness.config.search_space import SearchSpace
 from edgefuse.harness.config.text import printable
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.configs import Configs
-from edgefuse.harness.training.display import say
+from edgefuse.harness.ranks import say
+from edgefuse.harness.storage.formats import read_json, write_json
+from edgefuse.harness.storage.resume import changes
+from edgefuse.harness.storage.run_folder import RunFolder
 from edgefuse.harness.training.experiment import Experiment, Setup
 from edgefuse.harness.training.loop import Row, rank_of
-from edgefuse.harness.training.resume import changes
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.stored import read_json, write_json
 from edgefuse.sampling.schedule import derive_seed
 from edgefuse.tuning.result import spell
 from edgefuse.tuning.space import Interval

@@ -10,9 +10,9 @@ from edgefuse.errors import InputError, blame
 from edgefuse.harness.bench.workload import usable_heads
 from edgefuse.harness.config import device as devices
 from edgefuse.harness.config import turbo_gnn
+from edgefuse.harness.config.autotune import load_optuna_config, load_param_space
 from edgefuse.harness.config.dataset import GRAPH_SETTINGS
 from edgefuse.harness.config.model import CONV_TYPES
-from edgefuse.harness.config.search import load_optuna_config, load_param_space
 from edgefuse.harness.config.text import printable
 from edgefuse.harness.models.convs import ConvSpec
 from edgefuse.harness.outputs import keep_earlier, refuse_overwriting, save_json, user_path

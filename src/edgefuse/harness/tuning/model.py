@@ -8,10 +8,10 @@ from typing import Any
 from edgefuse.backends import tuned, use_backend
 from edgefuse.errors import InputError
 from edgefuse.harness.config.device import gpu_name
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.config.text import printable
 from edgefuse.harness.config.versions import package_versions
 from edgefuse.harness.outputs import refuse_overwriting, save_json
-from edgefuse.harness.training.configs import Configs
 from edgefuse.harness.training.experiment import Experiment
 from edgefuse.harness.tuning.report import FORMAT_VERSION
 from edgefuse.tuning.generated import PassProblem, problems_of

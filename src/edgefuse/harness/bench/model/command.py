@@ -11,10 +11,10 @@ from edgefuse.harness.bench.model.contenders import CONTENDERS, ModelBenchmark
 from edgefuse.harness.bench.report import describe_device
 from edgefuse.harness.bench.runner import Failure
 from edgefuse.harness.config.device import gpu_name
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.config.text import printable
 from edgefuse.harness.config.versions import package_versions
 from edgefuse.harness.outputs import keep_earlier, refuse_overwriting, save_json
-from edgefuse.harness.training.configs import Configs
 from edgefuse.writing import check_writable, write_text
 
 

@@ -15,11 +15,11 @@ from edgefuse.errors import is_out_of_memory
 from edgefuse.harness.bench.memory_limit import within_free_memory
 from edgefuse.harness.bench.pyg_peer import adjacency_matrix
 from edgefuse.harness.bench.runner import Failure, attempt
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.config.training import OptimizerSettings, SchedulerSettings
 from edgefuse.harness.models.own import AS_WRITTEN, OwnModel
-from edgefuse.harness.training.configs import Configs
+from edgefuse.harness.trainers.replay import EAGER_STEPS
 from edgefuse.harness.training.experiment import Setup
-from edgefuse.harness.training.replay import EAGER_STEPS
 from edgefuse.harness.training.run import Run
 from edgefuse.nn import fusion_report
 from edgefuse.timer import Timing, measure_peak_bytes, measure_time

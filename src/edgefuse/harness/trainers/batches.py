@@ -15,13 +15,14 @@ from torch.profiler import record_function
 from torch_geometric.data import Data
 
 from edgefuse.errors import InputError
+from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingConfig, TrainingSettings
 from edgefuse.harness.data.task import Task
-from edgefuse.harness.training import metrics, ranks
-from edgefuse.harness.training.evaluation import autocast
-from edgefuse.harness.training.replay import replayed
-from edgefuse.harness.training.step import clip_and_step
-from edgefuse.harness.training.trainer import Pass, Trainer
+from edgefuse.harness.trainers import metrics
+from edgefuse.harness.trainers.evaluation import autocast
+from edgefuse.harness.trainers.replay import replayed
+from edgefuse.harness.trainers.step import clip_and_step
+from edgefuse.harness.trainers.trainer import Pass, Trainer
 from edgefuse.sampling.schedule import EvenSchedule
 
 Outputs = Callable[[Any, Any, float], Tensor]

@@ -8,13 +8,14 @@ from torch.optim import Optimizer
 from edgefuse.distributed.replicas import concatenate, total
 from edgefuse.errors import InputError
 from edgefuse.graph import Graph
+from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingConfig, TrainingSettings
 from edgefuse.harness.data.link_task import LinkTask, pair_numbers
 from edgefuse.harness.models.own import AS_WRITTEN, OwnModel
-from edgefuse.harness.training import metrics, ranks
-from edgefuse.harness.training.evaluation import predict
-from edgefuse.harness.training.step import Step
-from edgefuse.harness.training.trainer import Pass, Trainer
+from edgefuse.harness.trainers import metrics
+from edgefuse.harness.trainers.evaluation import predict
+from edgefuse.harness.trainers.step import Step
+from edgefuse.harness.trainers.trainer import Pass, Trainer
 from edgefuse.ops import edge_dot
 
 _PAIRS_AT_ONCE = 2**20

@@ -7,21 +7,23 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch_geometric.data import Data
 
-from edgefuse.errors import InputError, blame
+from edgefuse.distributed.part import checksum_of
+from edgefuse.errors import InputError, blame, suggest
+from edgefuse.harness import ranks
 from edgefuse.harness.config.dataset import DatasetConfig
 from edgefuse.harness.config.model import ModelConfig
 from edgefuse.harness.config.training import TrainingSettings
 from edgefuse.harness.data.graph_task import prepare_graph_task
 from edgefuse.harness.data.link_task import prepare_link_task
+from edgefuse.harness.data.node_task import prepare_task
 from edgefuse.harness.data.partitioned import DataPart
 from edgefuse.harness.data.sources import load_data, load_inferring_undirected, load_like
 from edgefuse.harness.data.splits import num_own_splits
-from edgefuse.harness.data.task import Task, Trained, prepare_task
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.display import warn
-from edgefuse.harness.training.resume import data_checksum
+from edgefuse.harness.data.task import Task, Trained
+from edgefuse.harness.ranks import warn
 from edgefuse.sampling import share_among_ranks
 
 
@@ -73,6 +75,12 @@ def load(
     return Loaded(data, checksum, splits, dataset)
 
 
+def data_checksum(data: Data) -> str:
+    parts = [data, data.graphs] if "graphs" in data else [data]
+    values = (value for part in parts for _, value in sorted(part.to_dict().items()))
+    return f"{checksum_of(*(v.to_dense() for v in values if isinstance(v, Tensor))):08x}"
+
+
 def is_cut(dataset: DatasetConfig, settings: TrainingSettings) -> bool:
     """Whether each rank has a part of the graph."""
     is_shared = ranks.count() > 1 and dataset.dataset.level == "node" and not settings.num_neighbors
@@ -116,6 +124,28 @@ def place_task(
         labels=task.labels.to(device),
         nodes={part: ids.to(device) for part, ids in task.nodes.items()},
     )
+
+
+def with_class_weights(task: Task, settings: TrainingSettings) -> Task:
+    """They are scaled to a mean of 1 over the training nodes."""
+    asked = settings.class_weights
+    if asked is None:
+        return task
+    if task.kind != "classification":
+        raise InputError(f"training.class_weights needs one label of classes, not {task.kind}")
+    shares = torch.tensor(task.shares)
+    if isinstance(asked, dict):
+        classes = task.record.encoding.targets.classes if task.record else range(task.num_outputs)
+        names = list(map(str, classes))
+        for name in asked:
+            if name not in names:
+                raise InputError(
+                    f"training.class_weights: no class {name!r}; {suggest(name, names)}"
+                )
+        weights = torch.tensor([asked.get(name, 1.0) for name in names])
+    else:
+        weights = 1 / shares.where(shares > 0, 1)
+    return replace(task, class_weights=(weights / (weights @ shares)).to(task.labels.device))
 
 
 def _share_features(data: Data, dataset: DatasetConfig) -> None:

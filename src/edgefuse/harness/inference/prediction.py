@@ -23,17 +23,19 @@ from edgefuse.harness.data.encoding import DataRecord, Encoding
 from edgefuse.harness.data.graph_task import GraphTask, prepare_unlabelled_graphs
 from edgefuse.harness.data.link_task import prepare_unlabelled_links
 from edgefuse.harness.data.node_keys import id_array
+from edgefuse.harness.data.node_task import prepare_unlabelled
 from edgefuse.harness.data.sources import dataset_config, load_like
 from edgefuse.harness.data.targets import TargetEncoding
-from edgefuse.harness.data.task import Task, prepare_unlabelled
+from edgefuse.harness.data.task import Task
+from edgefuse.harness.inference.checkpoint import Checkpoint
+from edgefuse.harness.inference.link_tables import best_links, pair_table, read_pairs
 from edgefuse.harness.models.classifier import NodeClassifier
 from edgefuse.harness.models.neighbourhood import neighbourhood
 from edgefuse.harness.models.own import OwnModel, counts_nodes
-from edgefuse.harness.training.checkpoint import Checkpoint
-from edgefuse.harness.training.evaluation import Model, autocast
-from edgefuse.harness.training.graph_level import predict_graphs
-from edgefuse.harness.training.link_tables import best_links, pair_table, read_pairs
-from edgefuse.harness.training.sampled import build_loader, predict_by_layer
+from edgefuse.harness.trainers.building import Model
+from edgefuse.harness.trainers.evaluation import autocast
+from edgefuse.harness.trainers.graphs import predict_graphs
+from edgefuse.harness.trainers.sampled import build_loader, predict_by_layer
 
 _TOP_K = 10
 _BATCH_SIZE = 16_384

@@ -11,7 +11,7 @@ from typing import ClassVar
 from filelock import FileLock, Timeout
 
 from edgefuse.errors import InputError
-from edgefuse.harness.training import ranks
+from edgefuse.harness import ranks
 
 _KEPT_CHECKPOINTS = 5
 _PROFILER_FILES = ("edgefuse.*.pt.trace.json", "operators.txt", "memory_snapshot.pickle")

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from edgefuse.cuda_graphs import CaptureError, capture
 from edgefuse.cuda_graphs.guards import Survey
 from edgefuse.errors import InputError
+from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingConfig
-from edgefuse.harness.training import ranks
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -72,13 +72,6 @@ def explaining_overflow() -> Iterator[None]:
         ) from error
 
 
-def depends_on_epochs(settings: SchedulerSettings) -> bool:
-    """Whether a longer run would have had other rates from the start."""
-    return settings.name == "onecycle" or (
-        settings.name.startswith("cosine") and not settings.T_max
-    )
-
-
 def build_scheduler(
     optimizer: Optimizer, settings: SchedulerSettings, epochs: int, steps_per_epoch: int = 1
 ) -> lr_scheduler.LRScheduler | None:

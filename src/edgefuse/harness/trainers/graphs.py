@@ -10,14 +10,16 @@ from torch_geometric.nn import global_add_pool, global_max_pool, global_mean_poo
 
 from edgefuse.distributed.replicas import concatenate
 from edgefuse.graph import Graph
+from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingConfig, TrainingSettings
 from edgefuse.harness.data.graph_task import GraphTask
 from edgefuse.harness.edge_weights import EdgeWeights
 from edgefuse.harness.models.neighbourhood import neighbourhood
 from edgefuse.harness.models.own import OwnModel
-from edgefuse.harness.training import metrics, ranks
-from edgefuse.harness.training.batches import BatchTrainer
-from edgefuse.harness.training.evaluation import Model, autocast, own_inputs
+from edgefuse.harness.trainers import metrics
+from edgefuse.harness.trainers.batches import BatchTrainer
+from edgefuse.harness.trainers.building import Model, own_inputs
+from edgefuse.harness.trainers.evaluation import autocast
 from edgefuse.sampling.schedule import derive_seed
 
 _BATCH_SIZE = 32

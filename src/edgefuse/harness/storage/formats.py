@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from edgefuse.errors import InputError, blame
-from edgefuse.harness.training import ranks
+from edgefuse.harness import ranks
 from edgefuse.stored import load_tensors, parse_json
 from edgefuse.writing import replacing
 

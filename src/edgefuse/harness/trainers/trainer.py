@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from edgefuse.distributed import PartitionedGraph, sync_batch_norm
+from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingConfig
 from edgefuse.harness.data.task import Task
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.evaluation import evaluate
-from edgefuse.harness.training.metrics import read_scores
-from edgefuse.harness.training.optimizers import (
+from edgefuse.harness.trainers.evaluation import evaluate
+from edgefuse.harness.trainers.metrics import read_scores
+from edgefuse.harness.trainers.optimizers import (
     build_optimizer,
     build_scheduler,
     explaining_overflow,
 )
-from edgefuse.harness.training.replay import EAGER_STEPS, replayed
-from edgefuse.harness.training.step import Step
+from edgefuse.harness.trainers.replay import EAGER_STEPS, replayed
+from edgefuse.harness.trainers.step import Step
 from edgefuse.sampling.schedule import derive_seed
 
 

@@ -38,6 +38,16 @@ def is_main() -> bool:
     return rank() == 0
 
 
+def say(line: str) -> None:
+    if is_main():
+        print(line, flush=True)
+
+
+def warn(line: str) -> None:
+    if is_main():
+        print(f"warning: {line}", file=sys.stderr, flush=True)
+
+
 def from_main(action: Callable[[], T]) -> T:
     """Rank 0 acts, and every rank gets the result, or the user's mistake that it ran into."""
     if count() == 1:

@@ -14,7 +14,7 @@ from edgefuse.harness.config.dataset import DatasetSettings
 from edgefuse.harness.data.encoding import Encoding
 from edgefuse.harness.data.link_task import nodes_with_keys
 from edgefuse.harness.data.node_keys import id_array, node_keys
-from edgefuse.harness.training.links import has_own_decoder, score_many
+from edgefuse.harness.trainers.links import has_own_decoder, score_many
 
 _SCORES_AT_ONCE = 2**24
 

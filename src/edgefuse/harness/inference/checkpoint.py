@@ -5,20 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from edgefuse.errors import InputError
+from edgefuse.harness import ranks
 from edgefuse.harness.config.dataset import DatasetConfig
 from edgefuse.harness.config.loader import restore_config
 from edgefuse.harness.config.model import ModelConfig
 from edgefuse.harness.config.training import TrainingConfig, TrainingSettings
 from edgefuse.harness.data.encoding import DataRecord
+from edgefuse.harness.data.loading import data_checksum
+from edgefuse.harness.data.node_task import fit
 from edgefuse.harness.data.sources import load_data
 from edgefuse.harness.data.splits import is_random
-from edgefuse.harness.data.task import Task, fit
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.display import warn
-from edgefuse.harness.training.evaluation import Model, build_model
-from edgefuse.harness.training.resume import data_checksum, difference_from_run
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.stored import read_checkpoint, read_json
+from edgefuse.harness.data.task import Task
+from edgefuse.harness.ranks import warn
+from edgefuse.harness.storage.formats import read_checkpoint, read_json
+from edgefuse.harness.storage.resume import difference_from_run
+from edgefuse.harness.storage.run_folder import RunFolder
+from edgefuse.harness.trainers.building import Model, build_model
 
 # The training's settings that also shape an evaluation.
 _EVALUATION_KEYS = {

@@ -16,15 +16,16 @@ from edgefuse.harness.config.training import TrainingSettings
 from edgefuse.harness.data.encoding import DataRecord
 from edgefuse.harness.data.graph_task import GraphTask
 from edgefuse.harness.data.link_task import LinkTask
+from edgefuse.harness.data.loading import check_fit, load, place_task, with_class_weights
 from edgefuse.harness.data.partitioned import DataPart
 from edgefuse.harness.data.task import Task, Trained
+from edgefuse.harness.inference.checkpoint import Checkpoint
 from edgefuse.harness.models.classifier import NodeClassifier
-from edgefuse.harness.training.checkpoint import Checkpoint
-from edgefuse.harness.training.evaluation import Model, evaluate, scores_at, with_class_weights
-from edgefuse.harness.training.graph_level import evaluate_graphs
-from edgefuse.harness.training.links import evaluate_links
-from edgefuse.harness.training.loading import check_fit, load, place_task
-from edgefuse.harness.training.sampled import build_loader, predict_by_layer
+from edgefuse.harness.trainers.building import Model
+from edgefuse.harness.trainers.evaluation import evaluate, scores_at
+from edgefuse.harness.trainers.graphs import evaluate_graphs
+from edgefuse.harness.trainers.links import evaluate_links
+from edgefuse.harness.trainers.sampled import build_loader, predict_by_layer
 
 SCORED_PARTS = {"val": "validation", "test": "test", "new": "newly labelled"}
 

@@ -6,10 +6,11 @@ from torch.optim import Optimizer
 from torch.profiler import record_function
 
 from edgefuse.distributed import sum_gradients
+from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingSettings
 from edgefuse.harness.data.task import Task
-from edgefuse.harness.training import metrics, ranks
-from edgefuse.harness.training.evaluation import predict
+from edgefuse.harness.trainers import metrics
+from edgefuse.harness.trainers.evaluation import predict
 
 _SPARSE_SHARE = 0.1
 

@@ -5,16 +5,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch_geometric.data import Data
-
-from edgefuse.distributed.part import checksum_of
 from edgefuse.errors import InputError
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.config.training import TrainingConfig
-from edgefuse.harness.training.configs import Configs
-from edgefuse.harness.training.optimizers import depends_on_epochs
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.stored import read_checkpoint, read_json
+from edgefuse.harness.storage.formats import read_checkpoint, read_json
+from edgefuse.harness.storage.run_folder import RunFolder
 
 # These change no weight. Files may move, because their content is checked instead.
 _FREE_KEYS = (
@@ -37,12 +32,6 @@ _FREE_KEYS = (
 )
 _FREE_WITHOUT_BATCHES = ("training.batch_size", "training.keep_on_host")
 _STATE_KEYS = {"epoch", "history", "best_metrics", "best_state_dict", "optimizer_state_dict"}
-
-
-def data_checksum(data: Data) -> str:
-    parts = [data, data.graphs] if "graphs" in data else [data]
-    values = (value for part in parts for _, value in sorted(part.to_dict().items()))
-    return f"{checksum_of(*(v.to_dense() for v in values if isinstance(v, Tensor))):08x}"
 
 
 def check_resumable(folder: RunFolder, now: dict[str, Any], configs: Configs) -> bool:
@@ -126,7 +115,7 @@ def _can_extend(epochs_before: int, config: TrainingConfig) -> bool:
     return (
         config.training.epochs > epochs_before
         and epochs_before % config.training.eval_interval == 0
-        and not depends_on_epochs(config.scheduler)
+        and not config.scheduler.depends_on_epochs
     )
 
 

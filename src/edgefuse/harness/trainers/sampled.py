@@ -15,8 +15,9 @@ from edgefuse.harness.edge_weights import EdgeWeights
 from edgefuse.harness.models.classifier import NodeClassifier
 from edgefuse.harness.models.neighbourhood import neighbourhood
 from edgefuse.harness.models.own import OwnModel
-from edgefuse.harness.training.batches import BatchTrainer
-from edgefuse.harness.training.evaluation import Model, autocast, evaluate, scores_at
+from edgefuse.harness.trainers.batches import BatchTrainer
+from edgefuse.harness.trainers.building import Model
+from edgefuse.harness.trainers.evaluation import autocast, evaluate, scores_at
 from edgefuse.sampling import NeighborLoader, SampledBatch
 
 _BATCH_SIZE = 1024

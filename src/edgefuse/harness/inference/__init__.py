@@ -1,0 +1,1 @@
+"""What ``gnn-validate`` and ``gnn-predict`` do with a ``checkpoint``."""
