@@ -19,8 +19,8 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import edgefuse as ef
-from edgefuse.cuda_graphs.capacities import Recordings
-from edgefuse.cuda_graphs.changing import PaddedStep
+from edgefuse.cuda_graphs.changing.capacities import Recordings
+from edgefuse.cuda_graphs.changing.padded_step import PaddedStep
 
 WIDTH, KINDS = 128, 16
 VARIANTS = {

@@ -9,8 +9,8 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 
 import edgefuse as ef
-from edgefuse.cuda_graphs.guards import Survey
-from edgefuse.cuda_graphs.memory import hold_all_tensors
+from edgefuse.cuda_graphs.state.memory import hold_all_tensors
+from edgefuse.cuda_graphs.state.survey import Survey
 from edgefuse.graph.capture import Addresses
 
 FEATURES, STRENGTH = torch.ones(3), 0.5

@@ -18,7 +18,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data, HeteroData
 
 import edgefuse as ef
-from edgefuse.cuda_graphs.capacities import MOST_CAPACITIES
+from edgefuse.cuda_graphs.changing.capacities import MOST_CAPACITIES
 from edgefuse.sampling import NeighborLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing")

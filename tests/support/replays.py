@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch_geometric.data import Batch, Data
 
-from edgefuse.cuda_graphs.capacities import PaddedRecording
+from edgefuse.cuda_graphs.changing.capacities import PaddedRecording
 from edgefuse.cuda_graphs.step import Runner
 
 WIDTH = 4
@@ -60,7 +60,7 @@ def replayed(step, device, warmup=3):
     def captured(*args, **kwargs):
         with (
             mock.patch.object(PaddedRecording, "load", poisoned_load),
-            mock.patch("edgefuse.cuda_graphs.capacities.RECORDING_WORK", 0),
+            mock.patch("edgefuse.cuda_graphs.changing.capacities.RECORDING_WORK", 0),
         ):
             return runner.run((args, kwargs))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.cuda_graphs.batch import Batch
 from edgefuse.cuda_graphs.errors import CaptureError
-from edgefuse.cuda_graphs.reach import CONSTANTS
+from edgefuse.cuda_graphs.state.reach import CONSTANTS
 
 _MOST_STRUCTURES = 16
 

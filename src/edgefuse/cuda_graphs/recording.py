@@ -1,54 +1,28 @@
 """One captured run of a step, with the buffers that its replays read and write."""
 
-import contextlib
-import pickle
-import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from edgefuse import context
 from edgefuse.compiler.trace.ids import storage_of
 from edgefuse.cuda_graphs.capturing import capturing
-from edgefuse.cuda_graphs.errors import CaptureError, HostRandomError, explain
-from edgefuse.cuda_graphs.guards import Guard, Survey
-from edgefuse.cuda_graphs.memory import hold_all_tensors
+from edgefuse.cuda_graphs.errors import CaptureError, explain
 from edgefuse.cuda_graphs.optimizers import (
     LearningRates,
-    followed_rates,
-    frozen_settings,
     parameters_of,
 )
 from edgefuse.cuda_graphs.pattern import is_data, is_same
+from edgefuse.cuda_graphs.state.memory import hold_all_tensors
+from edgefuse.cuda_graphs.state.process import no_host_random, survey_of
 from edgefuse.graph import cache
 from edgefuse.graph.checks import check_bounds
 from edgefuse.graph.store import outside_inference_mode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def survey_of(
-    step: Callable[..., Any],
-    arguments: Any,
-    optimizers: Sequence[Optimizer],
-    is_for_cpu: bool = False,
-) -> Survey:
-    settings = "an optimizer setting (for OneCycleLR, pass cycle_momentum=False)"
-    followed = followed_rates(optimizers)
-    guards = [
-        Guard(
-            frozen_settings, optimizers, followed, frozen_settings(optimizers, followed), settings
-        ),
-        Guard.on(lambda *_: _pytorch_modes(), None, "a mode of PyTorch", is_mode=True),
-    ]
-    return Survey(
-        (step, arguments, tuple(optimizers), parameters_of(optimizers)), guards, is_for_cpu
-    )
 
 
 class Recording:
@@ -145,27 +119,3 @@ def _can_stand_for(static: Any, given: Any) -> bool:
     if is_data(static) and is_data(given):
         return (given.shape, given.dtype) == (static.shape, static.dtype)
     return is_same(static, given)
-
-
-def _pytorch_modes() -> tuple[Any, ...]:
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled("cuda"),
-        torch.get_autocast_dtype("cuda"),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
-        context.selection(),
-    )
-
-
-@contextlib.contextmanager
-def no_host_random() -> Iterator[None]:
-    before = _host_random_state()
-    yield
-    if _host_random_state() != before:
-        raise HostRandomError
-
-
-def _host_random_state() -> tuple[Any, ...]:
-    return torch.get_rng_state().tolist(), random.getstate(), pickle.dumps(numpy.random.get_state())

@@ -16,16 +16,18 @@ from torch.utils import _pytree as pytree
 from edgefuse.cuda_graphs.batch import Batch, flatten
 from edgefuse.cuda_graphs.capturing import on_stream
 from edgefuse.cuda_graphs.errors import NOT_REPLAYED, CaptureError, HostRandomError, NewStateError
-from edgefuse.cuda_graphs.guards import Guards, Survey
 from edgefuse.cuda_graphs.optimizers import parameters_of
 from edgefuse.cuda_graphs.pattern import History, Pattern, is_data
-from edgefuse.cuda_graphs.reach import Reference, without_other_threads
-from edgefuse.cuda_graphs.recording import Arguments, Recording, survey_of
+from edgefuse.cuda_graphs.recording import Arguments, Recording
+from edgefuse.cuda_graphs.state.guards import Guards
+from edgefuse.cuda_graphs.state.process import survey_of
+from edgefuse.cuda_graphs.state.reach import Reference, without_other_threads
+from edgefuse.cuda_graphs.state.survey import Survey
 from edgefuse.graph import cache
 from edgefuse.graph.capture import Addresses
 
 if TYPE_CHECKING:
-    from edgefuse.cuda_graphs.changing import PaddedStep
+    from edgefuse.cuda_graphs.changing.padded_step import PaddedStep
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -185,7 +187,9 @@ class Runner:
         return self._calls_since_trace >= _CALLS_BETWEEN_LATE_TRACES
 
     def _trace(self, batch: Batch, pattern: Pattern) -> Any:
-        from edgefuse.cuda_graphs.changing import PaddedStep  # it imports PyTorch's compiler
+        from edgefuse.cuda_graphs.changing.padded_step import (
+            PaddedStep,  # it imports PyTorch's compiler
+        )
 
         device = self._stream.device if self._stream else torch.device("cpu")
         setting = (self._optimizers, self._counters, device, self._stream)

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from edgefuse.cuda_graphs import CaptureError, capture
-from edgefuse.cuda_graphs.guards import Survey
+from edgefuse.cuda_graphs.state.survey import Survey
 from edgefuse.errors import InputError
 from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingConfig

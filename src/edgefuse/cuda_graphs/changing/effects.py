@@ -7,12 +7,12 @@ from torch import Tensor
 
 from edgefuse.cuda_graphs.batch import Batch
 from edgefuse.cuda_graphs.errors import CaptureError
-from edgefuse.cuda_graphs.guards import TRACED, holds_traced
 from edgefuse.cuda_graphs.padding.sizes import Sizes, evaluate, is_symbolic
 from edgefuse.cuda_graphs.padding.tape import Value
 from edgefuse.cuda_graphs.padding.tracer import Tracer
 from edgefuse.cuda_graphs.pattern import Withheld
-from edgefuse.cuda_graphs.reach import Reference
+from edgefuse.cuda_graphs.state.reach import Reference
+from edgefuse.cuda_graphs.state.survey import TRACED, holds_traced
 from edgefuse.graph import Graph
 
 

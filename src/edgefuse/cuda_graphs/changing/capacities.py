@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from edgefuse.cuda_graphs.capturing import capturing, on_stream
+from edgefuse.cuda_graphs.changing.trace import Trace
 from edgefuse.cuda_graphs.errors import CaptureError
 from edgefuse.cuda_graphs.padding.program import Results
 from edgefuse.cuda_graphs.padding.sizes import Sizes, capacity_of, evaluate
-from edgefuse.cuda_graphs.trace import Trace
 from edgefuse.graph import cache
 
 MOST_CAPACITIES = 12

@@ -7,7 +7,7 @@ from typing import Any
 
 from edgefuse.cuda_graphs.padding.sizes import Sizes, evaluate, names_in
 from edgefuse.cuda_graphs.padding.tracer import Tracer, hint, symbol_of
-from edgefuse.cuda_graphs.reach import Reference
+from edgefuse.cuda_graphs.state.reach import Reference
 
 
 @dataclasses.dataclass

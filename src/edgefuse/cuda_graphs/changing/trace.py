@@ -14,10 +14,9 @@ from torch.optim import Optimizer
 
 from edgefuse.compiler.trace.ids import storage_of
 from edgefuse.cuda_graphs.batch import Batch, flatten
-from edgefuse.cuda_graphs.counters import Counter, TracedCounters
-from edgefuse.cuda_graphs.effects import Effects
+from edgefuse.cuda_graphs.changing.counters import Counter, TracedCounters
+from edgefuse.cuda_graphs.changing.effects import Effects
 from edgefuse.cuda_graphs.errors import CaptureError, NewStateError, explain
-from edgefuse.cuda_graphs.guards import Survey
 from edgefuse.cuda_graphs.optimizers import LearningRates
 from edgefuse.cuda_graphs.padding.inductor import options_of
 from edgefuse.cuda_graphs.padding.program import Program
@@ -26,8 +25,9 @@ from edgefuse.cuda_graphs.padding.symbolic_builtins import keeping_sizes_symboli
 from edgefuse.cuda_graphs.padding.tape import Tape, flat
 from edgefuse.cuda_graphs.padding.tracer import Tracer, symbol_of
 from edgefuse.cuda_graphs.pattern import Pattern, sizes_of, stand_ins
-from edgefuse.cuda_graphs.reach import Reference, is_users_function, without_other_threads
-from edgefuse.cuda_graphs.recording import no_host_random, survey_of
+from edgefuse.cuda_graphs.state.process import no_host_random, survey_of
+from edgefuse.cuda_graphs.state.reach import Reference, is_users_function, without_other_threads
+from edgefuse.cuda_graphs.state.survey import Survey
 from edgefuse.graph.capture import Addresses
 
 _TINY = "a size of 0 or 1"

@@ -7,13 +7,13 @@ import torch
 from torch.optim import Optimizer
 
 from edgefuse.cuda_graphs.batch import Batch
-from edgefuse.cuda_graphs.capacities import Recordings
-from edgefuse.cuda_graphs.counters import Counter
+from edgefuse.cuda_graphs.changing.capacities import Recordings
+from edgefuse.cuda_graphs.changing.counters import Counter
+from edgefuse.cuda_graphs.changing.trace import Trace
 from edgefuse.cuda_graphs.errors import NOT_REPLAYED, CaptureError, explain
 from edgefuse.cuda_graphs.padding.checks import bad_id, check_ids
 from edgefuse.cuda_graphs.pattern import Pattern
-from edgefuse.cuda_graphs.reach import Reference
-from edgefuse.cuda_graphs.trace import Trace
+from edgefuse.cuda_graphs.state.reach import Reference
 from edgefuse.graph import cache
 
 MOST_TRACES = 6

@@ -1,80 +1,21 @@
-"""What must still be true in Python for a replay to do what the step would."""
+"""All that a step can reach before it runs, and afterwards what it has read and changed."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import eq, getitem, is_
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import Module, Parameter
 
-from edgefuse.cuda_graphs.memory import storages_of
-from edgefuse.cuda_graphs.reach import CONSTANTS, Reference, references_from
+from edgefuse.cuda_graphs.state.guards import MISSING, Guard, Guards, current_value
+from edgefuse.cuda_graphs.state.memory import storages_of
+from edgefuse.cuda_graphs.state.reach import CONSTANTS, Reference, references_from
 from edgefuse.graph import Graph
 from edgefuse.graph.capture import Addresses
 
 TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_MISSING = object()
-
-
-class Guard(NamedTuple):
-    """`read(holder, key)` gives `value`: that very object, or an equal one if `by_value`."""
-
-    read: Callable[[Any, Any], Any]
-    holder: Any
-    key: Any
-    value: Any
-    name: str
-    by_value: bool = True
-    is_mode: bool = False
-    """It is likely to change back, as `training` does."""
-
-    @classmethod
-    def on(cls, read: Callable[[Any, Any], Any], holder: Any, name: str, **kind: bool) -> "Guard":
-        return cls(read, holder, None, read(holder, None), name, **kind)
-
-    def holds(self) -> bool:
-        found = _current(self)
-        if found is self.value or not self.by_value:
-            return found is self.value
-        return type(found) is type(self.value) and found == self.value
-
-
-class Guards:
-    def __init__(self, guards: Iterable[Guard]) -> None:
-        self._all = list(guards)
-        # Constants are nearly always the same objects too, and that is quicker to see.
-        by_reader = defaultdict(list)
-        for guard in self._all:
-            by_reader[guard.read].append(guard[1:4])
-        self._groups: list[Any] = [
-            (read, is_ if read in (getitem, getattr) else eq, *zip(*group, strict=True))
-            for read, group in by_reader.items()
-        ]
-
-    def broken(self) -> list[Guard]:
-        try:
-            if all(
-                all(map(are_same, map(read, holders, keys), values))
-                for read, are_same, holders, keys, values in self._groups
-            ):
-                return []
-        except (LookupError, AttributeError, ValueError):
-            pass
-        return [guard for guard in self._all if not guard.holds()]
-
-    def are_for_another_mode(self) -> bool:
-        broken = self.broken()
-        return bool(broken) and all(guard.is_mode for guard in broken)
-
-    def renewed(self) -> "Guards":
-        """The same guards, on what is there now."""
-        return Guards(guard._replace(value=_current(guard)) for guard in self._all)
-
-    def modes(self) -> "Guards":
-        return Guards(guard for guard in self._all if guard.is_mode)
 
 
 class Gradients(list[tuple[Tensor, Tensor]]):
@@ -133,12 +74,12 @@ class Survey:
 
     def assignments(self) -> list[tuple[Reference, Any]]:
         """The tensors and modes that the step has set, with their new values."""
-        changes = ((reference, _current(reference)) for reference in self._references)
+        changes = ((reference, current_value(reference)) for reference in self._references)
         return [
             (reference, value)
             for reference, value in changes
             if value is not reference.value
-            and value is not _MISSING
+            and value is not MISSING
             and (
                 _is_mode(reference)
                 or Tensor in (*type(value).__mro__, *type(reference.value).__mro__)
@@ -159,7 +100,7 @@ class Survey:
             reference
             for reference in constants
             if not (_is_mode(reference) or _guard(reference).holds())
-            and type(_current(reference)) in CONSTANTS
+            and type(current_value(reference)) in CONSTANTS
         ]
 
     def is_sole_way_to(self, tensor: Tensor) -> bool:
@@ -169,7 +110,7 @@ class Survey:
         """After `undo`: takes out what else a traced step has kept, and says where that was."""
         where = None
         for reference in self._references:
-            if (value := _current(reference)) is not reference.value and holds_traced(value):
+            if (value := current_value(reference)) is not reference.value and holds_traced(value):
                 reference.assign(reference.value)
                 where = reference.name
         for container, length in self._lengths:
@@ -242,7 +183,7 @@ def _placement(tensor: Tensor, _: None) -> tuple[Any, ...]:
 
 
 def _kind(reference: Reference, _: None, tensor: Any = None) -> Any:
-    tensor = _current(reference) if tensor is None else tensor
+    tensor = current_value(reference) if tensor is None else tensor
     return type(tensor) is Tensor and (
         tensor.shape,
         tensor.dtype,
@@ -267,7 +208,7 @@ def _is_gradient(reference: Reference) -> bool:
     if not issubclass(type(reference.parent), Tensor):
         return False
     old = reference.value
-    return old is None or old.layout == torch.strided or _current(reference) is not old
+    return old is None or old.layout == torch.strided or current_value(reference) is not old
 
 
 def _is_traced(value: Any) -> bool:
@@ -277,10 +218,3 @@ def _is_traced(value: Any) -> bool:
 def holds_traced(root: Any) -> bool:
     """Whether it is, or leads to, a stand-in that has no meaning once the trace has ended."""
     return _is_traced(root) or any(_is_traced(each.value) for each in references_from(root))
-
-
-def _current(place: Guard | Reference) -> Any:
-    try:
-        return place.read(place.holder, place.key)
-    except (LookupError, AttributeError, ValueError):
-        return _MISSING
