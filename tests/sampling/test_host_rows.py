@@ -8,10 +8,11 @@ import torch
 from support.sampled_graphs import shop
 from torch_geometric.data import Data
 
-from edgefuse.sampling import NeighborLoader, host_rows
-from edgefuse.sampling.cache import most_used
-from edgefuse.sampling.gather import take_on_device
-from edgefuse.sampling.host_rows import HostRows
+from edgefuse.sampling import NeighborLoader
+from edgefuse.sampling.fetching import host_rows
+from edgefuse.sampling.fetching.cache import most_used
+from edgefuse.sampling.fetching.gather import take_on_device
+from edgefuse.sampling.fetching.host_rows import HostRows
 
 NODES = 200
 ROWS = {

@@ -17,7 +17,7 @@ from torch_geometric.utils import trim_to_layer
 import edgefuse as ef
 from edgefuse import native
 from edgefuse.sampling import NeighborLoader, kernels
-from edgefuse.sampling.schedule import EvenSchedule, Schedule
+from edgefuse.sampling.inputs.schedule import EvenSchedule, Schedule
 
 NODES, EDGES, NAN = 90, 425, float("nan")
 

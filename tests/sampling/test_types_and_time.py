@@ -21,7 +21,8 @@ from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.utils import subgraph, to_undirected, trim_to_layer
 
 import edgefuse as ef
-from edgefuse.sampling import NeighborLoader, sampler
+from edgefuse.sampling import NeighborLoader
+from edgefuse.sampling.drawing import sampler
 
 
 def random_case(case):

@@ -1,9 +1,8 @@
 """Mini-batches of sampled neighbourhoods, for graphs that are too large to train on whole.
 
-``order`` picks a batch's inputs, ``nodes`` and ``links`` turn them into seeds, ``sampler`` draws
-their edges from each ``adjacency``, ``attributes`` fetches the rows, ``batch`` holds the result,
-and ``epochs`` overlaps all that with training. This package needs PyG, but neither pyg-lib nor
-torch-sparse.
+A ``batch`` is made in three steps: ``inputs`` picks its seeds, ``drawing`` its edges, and
+``fetching`` brings its rows. ``epochs`` overlaps them with training. This package needs PyG, but
+neither pyg-lib nor torch-sparse.
 """
 
 from edgefuse.sampling.batch import SampledBatch, SampledHeteroBatch

@@ -11,16 +11,16 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from edgefuse.graph.checks import Bounds, check_bounds
 from edgefuse.graph.store import outside_inference_mode
-from edgefuse.sampling.attributes import Attributes, Gathered, home_of
-from edgefuse.sampling.cache import TRIAL_BATCHES, count_uses, fill_caches
 from edgefuse.sampling.checks import integer
+from edgefuse.sampling.drawing.sample import Sample
+from edgefuse.sampling.drawing.sampler import Draw, Sampler, Settings
+from edgefuse.sampling.fetching.attributes import Attributes, Gathered, home_of
+from edgefuse.sampling.fetching.cache import TRIAL_BATCHES, count_uses, fill_caches
+from edgefuse.sampling.inputs.links import LinkInputs
+from edgefuse.sampling.inputs.nodes import NodeInputs
+from edgefuse.sampling.inputs.order import Order, SharedOrder
+from edgefuse.sampling.inputs.schedule import derive_seed
 from edgefuse.sampling.kernels import HOST
-from edgefuse.sampling.links import LinkInputs
-from edgefuse.sampling.nodes import NodeInputs
-from edgefuse.sampling.order import Order, SharedOrder
-from edgefuse.sampling.sample import Sample
-from edgefuse.sampling.sampler import Draw, Sampler, Settings
-from edgefuse.sampling.schedule import derive_seed
 from edgefuse.sampling.stores import AnyData, NodeType, all_stores
 from edgefuse.sampling.streams import Enqueued, SideStreams
 from edgefuse.sampling.workers import map_ahead

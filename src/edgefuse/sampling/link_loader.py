@@ -9,7 +9,7 @@ from torch_geometric import loader as pyg
 from torch_geometric.sampler import NegativeSampling
 
 from edgefuse.sampling.epochs import Epochs
-from edgefuse.sampling.links import LinkInputs
+from edgefuse.sampling.inputs.links import LinkInputs
 from edgefuse.sampling.stores import AnyData
 
 

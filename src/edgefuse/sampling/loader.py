@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch_geometric import loader as pyg
 
-from edgefuse.sampling.attributes import home_of
 from edgefuse.sampling.batch import SampledBatch
 from edgefuse.sampling.checks import integer
+from edgefuse.sampling.drawing.sampler import ALL, Settings
 from edgefuse.sampling.epochs import Epochs
-from edgefuse.sampling.nodes import NodeInputs
-from edgefuse.sampling.sampler import ALL, Settings
-from edgefuse.sampling.schedule import Schedule
+from edgefuse.sampling.fetching.attributes import home_of
+from edgefuse.sampling.inputs.nodes import NodeInputs
+from edgefuse.sampling.inputs.schedule import Schedule
 from edgefuse.sampling.stores import AnyData
 
 

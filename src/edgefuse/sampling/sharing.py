@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from edgefuse.sampling.order import gather_on_hosts
+from edgefuse.sampling.inputs.order import gather_on_hosts
 
 _MEMORY_FOLDER = "/dev/shm"
 

@@ -23,7 +23,7 @@ from edgefuse.harness.trainers.evaluation import autocast
 from edgefuse.harness.trainers.replay import replayed
 from edgefuse.harness.trainers.step import clip_and_step
 from edgefuse.harness.trainers.trainer import Pass, Trainer
-from edgefuse.sampling.schedule import EvenSchedule
+from edgefuse.sampling.inputs.schedule import EvenSchedule
 
 Outputs = Callable[[Any, Any, float], Tensor]
 """From a model, a batch and the features' dropout rate to a row for each of the batch's inputs."""

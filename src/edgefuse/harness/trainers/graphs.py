@@ -20,7 +20,7 @@ from edgefuse.harness.trainers import metrics
 from edgefuse.harness.trainers.batches import BatchTrainer
 from edgefuse.harness.trainers.building import Model, own_inputs
 from edgefuse.harness.trainers.evaluation import autocast
-from edgefuse.sampling.schedule import derive_seed
+from edgefuse.sampling.inputs.schedule import derive_seed
 
 _BATCH_SIZE = 32
 _POOLS = {"mean": global_mean_pool, "sum": global_add_pool, "max": global_max_pool}

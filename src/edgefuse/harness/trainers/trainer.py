@@ -22,7 +22,7 @@ from edgefuse.harness.trainers.optimizers import (
 )
 from edgefuse.harness.trainers.replay import EAGER_STEPS, replayed
 from edgefuse.harness.trainers.step import Step
-from edgefuse.sampling.schedule import derive_seed
+from edgefuse.sampling.inputs.schedule import derive_seed
 
 
 class Pass(NamedTuple):

@@ -28,7 +28,7 @@ from edgefuse.harness.storage.resume import changes
 from edgefuse.harness.storage.run_folder import RunFolder
 from edgefuse.harness.training.experiment import Experiment, Setup
 from edgefuse.harness.training.loop import Row, rank_of
-from edgefuse.sampling.schedule import derive_seed
+from edgefuse.sampling.inputs.schedule import derive_seed
 from edgefuse.tuning.result import spell
 from edgefuse.tuning.space import Interval
 from edgefuse.tuning.study import distribution_of, quiet_optuna

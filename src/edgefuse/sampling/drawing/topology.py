@@ -7,7 +7,7 @@ from torch import Tensor
 
 from edgefuse.graph.checks import Bounds, check_bounds, check_ids, check_size
 from edgefuse.sampling.checks import as_tensor
-from edgefuse.sampling.sample import SampledEdges
+from edgefuse.sampling.drawing.sample import SampledEdges
 
 
 class Topology:

@@ -8,9 +8,9 @@ from torch_geometric.sampler import NodeSamplerInput
 
 from edgefuse.graph.checks import Bounds, check_bounds, check_ids
 from edgefuse.sampling.checks import as_tensor
+from edgefuse.sampling.drawing.sample import Seeds
+from edgefuse.sampling.drawing.sampler import Sampler
 from edgefuse.sampling.kernels import HOST
-from edgefuse.sampling.sample import Seeds
-from edgefuse.sampling.sampler import Sampler
 from edgefuse.sampling.stores import Fields, NodeType
 
 

@@ -12,14 +12,14 @@ from torch_geometric.sampler.base import SubgraphType
 
 from edgefuse.context import current_stream
 from edgefuse.graph.checks import MAX_SIZE, check_size
-from edgefuse.sampling.adjacency import Adjacency
 from edgefuse.sampling.checks import integer, weights_for_each
+from edgefuse.sampling.drawing.adjacency import Adjacency
+from edgefuse.sampling.drawing.sample import Sample, SampledEdges, SampledNodes, Seeds
+from edgefuse.sampling.drawing.times import Times
+from edgefuse.sampling.drawing.topology import Topology
 from edgefuse.sampling.kernels import HOST, kernels_on, sampling_device
-from edgefuse.sampling.sample import Sample, SampledEdges, SampledNodes, Seeds
 from edgefuse.sampling.stores import AnyData, EdgeType, edge_stores, ends_of, name_of, node_stores
 from edgefuse.sampling.streams import deliver
-from edgefuse.sampling.times import Times
-from edgefuse.sampling.topology import Topology
 
 ALL = -1
 MOST_BOUNDED_EDGES = {"cuda": 2**23}

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from edgefuse.sampling.adjacency import Adjacency
+from edgefuse.sampling.drawing.adjacency import Adjacency
+from edgefuse.sampling.drawing.sampler import Sampler
+from edgefuse.sampling.drawing.topology import pair_keys
 from edgefuse.sampling.kernels import HOST
-from edgefuse.sampling.sampler import Sampler
 from edgefuse.sampling.stores import EdgeType, ends_of
-from edgefuse.sampling.topology import pair_keys
 
 
 class _Matches(NamedTuple):

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from edgefuse.sampling.batch import SampledBatch, SampledHeteroBatch
-from edgefuse.sampling.gather import take_on_device
-from edgefuse.sampling.host_rows import HostRows, take_on_host
+from edgefuse.sampling.drawing.sample import Sample
+from edgefuse.sampling.drawing.sampler import Sampler
+from edgefuse.sampling.fetching.gather import take_on_device
+from edgefuse.sampling.fetching.host_rows import HostRows, take_on_host
 from edgefuse.sampling.kernels import HOST
-from edgefuse.sampling.sample import Sample
-from edgefuse.sampling.sampler import Sampler
 from edgefuse.sampling.stores import AnyData, Fields, Key, NodeType, all_stores, ends_of, name_of
 from edgefuse.sampling.streams import deliver
 

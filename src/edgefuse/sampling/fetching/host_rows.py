@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.sampling.gather import gather_rows, is_plain
+from edgefuse.sampling.fetching.gather import gather_rows, is_plain
 from edgefuse.sampling.kernels import HOST, kernels_on
 from edgefuse.sampling.streams import deliver
 

@@ -9,11 +9,11 @@ from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
 from edgefuse.graph.checks import Bounds, check_bounds, check_ids
 from edgefuse.sampling.checks import as_tensor
-from edgefuse.sampling.exclusion import LabelEdges
+from edgefuse.sampling.drawing.sample import Seeds
+from edgefuse.sampling.drawing.sampler import Sampler
+from edgefuse.sampling.inputs.exclusion import LabelEdges
+from edgefuse.sampling.inputs.negatives import NegativeNodes
 from edgefuse.sampling.kernels import HOST
-from edgefuse.sampling.negatives import NegativeNodes
-from edgefuse.sampling.sample import Seeds
-from edgefuse.sampling.sampler import Sampler
 from edgefuse.sampling.stores import AnyData, EdgeType, Fields, edge_stores, ends_of
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from edgefuse.sampling.schedule import Schedule, derive_seed
+from edgefuse.sampling.inputs.schedule import Schedule, derive_seed
 
 
 class Order:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from edgefuse.sampling.host_rows import HostRows
-from edgefuse.sampling.sample import Sample
-from edgefuse.sampling.sampler import Sampler
+from edgefuse.sampling.drawing.sample import Sample
+from edgefuse.sampling.drawing.sampler import Sampler
+from edgefuse.sampling.fetching.host_rows import HostRows
 from edgefuse.sampling.stores import NodeType, ends_of
 
 TRIAL_BATCHES = 64
