@@ -17,6 +17,7 @@ from torch_geometric.datasets import Planetoid
 
 from edgefuse.errors import InputError
 from edgefuse.graph import Graph
+from edgefuse.harness.cli.train import main
 from edgefuse.harness.config.dataset import DatasetConfig, DatasetSettings
 from edgefuse.harness.data.graph_task import prepare_graph_task
 from edgefuse.harness.data.libraries.ogb import OGB_NAMES
@@ -281,7 +282,7 @@ def test_ogbs_links_keep_their_split_and_no_held_out_pair_carries_messages(tmp_p
 
 
 @needs("ogb")
-def test_ogbs_molecules_train_one_hot_or_as_codes(tmp_path, monkeypatch):
+def test_ogbs_molecules_train_one_hot_or_as_codes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(experiment, "plot_curves", lambda *_: None)
     tables = {
         "raw/edge": [[0, 1], [1, 2]] * 8,
@@ -305,7 +306,10 @@ def test_ogbs_molecules_train_one_hot_or_as_codes(tmp_path, monkeypatch):
 
     flags = ["--dataset", write_yaml("hiv.yaml", dataset=keys), "--set", "epochs=1"]
     assert "test_roc_auc" in train(*flags, "--model", "torch_geometric.nn:GAT", out="one_hot")
-    assert "test_roc_auc" in train(*flags, "encode_features=false", *own("Molecules"), out="codes")
+    flags.append("encode_features=false")
+    assert "test_roc_auc" in train(*flags, *own("Molecules"), out="codes")
+    assert main([*flags, "feature_dropout=0.5", *own("Molecules")]) == 2
+    assert "dataset.feature_dropout needs floats" in capsys.readouterr().err
 
 
 def test_a_pyg_loader_with_a_split_argument_is_asked_for_each_part(monkeypatch):

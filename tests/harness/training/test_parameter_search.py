@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support.own_models import graph_data, link_data
+from support.own_models import graph_data, link_data, own
 from support.training import (
     error_line,
     read,
@@ -101,6 +101,12 @@ def test_a_trial_that_cannot_run_does_not_end_the_search(flags):
     trials = read("search.json", "run")["trials"]
     outcomes = {(trial["parameters"]["layers.heads"], trial["state"]) for trial in trials}
     assert outcomes == {(2, "complete"), (3, "failed")}
+
+
+def test_a_trial_that_keeps_the_data_elsewhere_is_checked_as_a_run_is(capsys):
+    flags = [*small_data(), *own("Net"), *settings(1, num_neighbors=[2])]
+    assert main([*flags, *space(1, keep_on_host=["features"])]) == 2
+    assert "is validated on the whole graph" in error_line(capsys)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,8 @@ def prepare_graph_task(
         targets = record.encoding.targets
         labels = targets.apply(graphs)
         task = prepare_unlabelled_graphs(data, settings, record.encoding, device)
+    if settings.feature_dropout and not (trained or task.features.is_floating_point()):
+        raise InputError("dataset.feature_dropout needs floats, and these features are codes")
     usual = graphs.get("metric", "mae" if targets.kind == "regression" else None)
     task = replace(
         task,

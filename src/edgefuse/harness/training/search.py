@@ -130,8 +130,7 @@ class Search:
     def _experiment(self, point: Point) -> Experiment:
         configs = self._varied(self.configs, point)
         has_same_data = configs.dataset.dataset == self.configs.dataset.dataset
-        settings, before = configs.training.training, self.configs.training.training
-        is_placed_alike = bool(settings.num_neighbors) == bool(before.num_neighbors)
+        is_placed_alike = _placement(configs) == _placement(self.configs)
         return Experiment(configs, self._setup if has_same_data and is_placed_alike else None)
 
     def _check_that_a_trial_builds(self) -> None:
@@ -231,6 +230,12 @@ class Search:
             "trials": [trial.model_dump(mode="json") for trial in self._trials],
         }
         write_json(folder.search, content)
+
+
+def _placement(configs: Configs) -> tuple[bool, str | None]:
+    """The settings that a `Setup` checks and loads by, of those that a search may vary."""
+    settings = configs.training.training
+    return bool(settings.num_neighbors), settings.keep_on_host
 
 
 def _as_json(choices: Any) -> tuple[str, ...]:
