@@ -87,7 +87,6 @@ def assert_padding_never_shows(
     loop=None,
     most_runs=4,
     tolerance=1e-9,
-    warns=None,
     make_optimizer=lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.5),
 ):
     """`most_runs` bounds how often the step's Python ran. Returns the runner."""
@@ -113,9 +112,8 @@ def assert_padding_never_shows(
         outputs = tree_map_only(Data, Data.to_dict, outputs)
         results.append((outputs, own.state_dict(), gradients, state))
     said = [str(each.message) for each in caught if "runs eagerly" in str(each.message)]
-    assert len(said) == bool(warns), said
-    assert not warns or warns in said[0], said
-    assert warns or len(runs) <= most_runs, call.runner.padded.why_not
+    assert not said, said
+    assert len(runs) <= most_runs, call.runner.padded.why_not
     plain, padded = results
     torch.testing.assert_close(padded, plain, atol=tolerance, rtol=tolerance)
     return call.runner

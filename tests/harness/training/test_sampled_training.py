@@ -22,7 +22,7 @@ from edgefuse.harness.cli import profile, validate
 from edgefuse.harness.cli.train import main
 from edgefuse.harness.config.model import CONV_TYPES, PLAIN_CONV_TYPES, ModelConfig
 from edgefuse.harness.config.training import TrainingSettings
-from edgefuse.harness.data.node_task import NodeTask
+from edgefuse.harness.data.task import Task
 from edgefuse.harness.edge_weights import EdgeWeights
 from edgefuse.harness.models.classifier import NodeClassifier
 from edgefuse.harness.models.neighbourhood import neighbourhood
@@ -48,7 +48,7 @@ def random_task():
     edge_index = torch.stack([torch.randint(5, 40, (150,)), torch.randint(35, (150,))])
     graph, labels = ef.Graph.from_edge_index(edge_index, 40), torch.randint(3, (40,))
     nodes = {"train": torch.arange(0, 40, 4)}
-    return NodeTask(graph, torch.randn(40, 4), 0.0, "classification", "accuracy", labels, 3, nodes)
+    return Task(graph, torch.randn(40, 4), 0.0, "classification", "accuracy", labels, 3, nodes)
 
 
 @pytest.mark.parametrize(("layer_type", "conv_type"), LAYERS)

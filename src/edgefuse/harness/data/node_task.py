@@ -32,10 +32,6 @@ from edgefuse.harness.data.task import (
 )
 
 
-class NodeTask(Task):
-    pass
-
-
 def prepare_graph(data: Data, config: DatasetConfig, device: torch.device) -> tuple[Graph, Data]:
     """The graph with its self-loops, and the data (still on the CPU) in the graph's node order."""
     kernel = config.kernel_related_kwargs
@@ -66,7 +62,7 @@ def _longest_uncut_row(rows: Tensor, num_nodes: int, quantile: float | None) -> 
 
 def prepare_task(
     data: Data, config: DatasetConfig, device: torch.device, trained: Trained | None = None
-) -> NodeTask:
+) -> Task:
     return prepare_tasks(data, config, device, [config.dataset.split], trained)[0]
 
 
@@ -76,12 +72,12 @@ def prepare_tasks(
     device: torch.device,
     splits: Sequence[int],
     trained: Trained | None = None,
-) -> list[NodeTask]:
+) -> list[Task]:
     """A task for each split. They share one graph, and their features where those are equal.
 
     With ``trained``, nothing is fitted, and the nodes are those that the model may be scored on.
     """
-    keys, tasks = node_keys(data), list[NodeTask]()
+    keys, tasks = node_keys(data), list[Task]()
     # The splits are drawn in the data's own order, so that they hold the same nodes in any other.
     topology = Data(edge_index=data.edge_index, num_nodes=data.num_nodes)
     topology.edge_weight = data.get("edge_weight")
@@ -101,7 +97,7 @@ def prepare_tasks(
                 features = encoding.features.apply(data)[order].to(device)
             labels = encoding.targets.apply(data)
             weights = edge_weights_of(topology, encoding, settings, device)
-        task = NodeTask(
+        task = Task(
             graph=graph,
             features=features,
             feature_dropout=settings.feature_dropout,
@@ -119,10 +115,10 @@ def prepare_tasks(
 
 def prepare_unlabelled(
     data: Data, config: DatasetConfig, encoding: Encoding, device: torch.device
-) -> NodeTask:
+) -> Task:
     """For predicting on ``device``. The graph and the features stay on the CPU, in their order."""
     cpu, settings, targets = torch.device("cpu"), config.dataset, encoding.targets
-    return NodeTask(
+    return Task(
         graph=Graph.from_edge_index(edges_of(data, self_loops=settings.self_loops), data.num_nodes),
         features=encoding.features.apply(data),
         feature_dropout=0.0,

@@ -22,10 +22,10 @@ from edgefuse.errors import InputError
 from edgefuse.harness.config.dataset import DatasetConfig, Metric
 from edgefuse.harness.config.loader import restore_config
 from edgefuse.harness.data.encoding import DataRecord, Encoding
-from edgefuse.harness.data.node_task import NodeTask, prepare_tasks
+from edgefuse.harness.data.node_task import prepare_tasks
 from edgefuse.harness.data.splits import num_own_splits
 from edgefuse.harness.data.targets import Kind
-from edgefuse.harness.data.task import Trained, with_record
+from edgefuse.harness.data.task import Task, Trained, with_record
 from edgefuse.harness.edge_weights import EdgeWeights
 
 # All other keys of a data set have shaped the stored parts. Its files are not read again.
@@ -96,7 +96,7 @@ class DataPart:
                 f"not {split}; write them with gnn-graph --split"
             )
 
-    def task(self, config: DatasetConfig) -> NodeTask:
+    def task(self, config: DatasetConfig) -> Task:
         """Its `nodes` are places among this rank's nodes, and may be empty."""
         self.check_split(config.dataset.split)
         facts, rows = self.facts, self._rows
@@ -106,7 +106,7 @@ class DataPart:
         def own(name: str) -> Tensor:
             return rows.get(f"{name}/{index}", rows[name])
 
-        task = NodeTask(
+        task = Task(
             graph=self.graph,
             features=own("features"),
             feature_dropout=config.dataset.feature_dropout,
@@ -127,7 +127,7 @@ class DataPart:
         return with_record(replace(task, keys=keys.cpu()), DataRecord(encoding, split))
 
 
-def _class_shares(task: NodeTask) -> list[float]:
+def _class_shares(task: Task) -> list[float]:
     counts = total(task.labels[task.nodes["train"]].bincount(minlength=task.num_outputs))
     return (counts.double() / counts.sum()).tolist()
 

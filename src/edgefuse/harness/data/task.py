@@ -31,7 +31,7 @@ DEFAULT_METRICS: dict[Kind, Metric] = {
 
 @dataclass(frozen=True)
 class Task:
-    """What all tasks have. Where graphs are labelled, `labels` and `nodes` are of those."""
+    """That of nodes, and the base of the others. For graphs, `labels` and `nodes` are of those."""
 
     graph: Graph
     features: Tensor

@@ -15,7 +15,9 @@ from torch_geometric.data import Data
 from edgefuse.data.topology import symmetrize
 from edgefuse.errors import InputError, blame, is_out_of_memory
 from edgefuse.harness.config.dataset import DatasetConfig
-from edgefuse.harness.config.device import activate_device, check_device_name, select_device
+from edgefuse.harness.config.device import (
+    open_device,
+)
 from edgefuse.harness.config.loader import model_of_run
 from edgefuse.harness.config.model import ModelConfig
 from edgefuse.harness.config.training import TrainingSettings
@@ -109,8 +111,7 @@ def run_checkpoint(
     config = dataset if isinstance(dataset, DatasetConfig) else stored.dataset
     if config is None:
         raise InputError(f"{stored.path}: holds no configuration")
-    target = select_device(check_device_name(device), layers.backends)
-    activate_device(target)
+    target = open_device(device, layers.backends)
     config, settings = stored.like_training(config), stored.settings(batch_size=batch_size)
     level, record = config.dataset.level, stored.record(config)
     if level != "link" and (pairs or top_k is not None):

@@ -1,35 +1,26 @@
-"""The stored formats, JSON and checkpoints: versioned, and replaced atomically."""
+"""The stored formats, JSON and checkpoints: versioned, and written by rank 0 alone."""
 
-import json
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from edgefuse import writing
 from edgefuse.errors import InputError, blame
 from edgefuse.harness import ranks
 from edgefuse.stored import load_tensors, parse_json
-from edgefuse.writing import replacing
 
 FORMAT_VERSION = 1
 # Checkpoints and resume states. Version 2 added `data` and `data_checksum`.
 CHECKPOINT_VERSION = 2
 
 
-def replace_file(target: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """A kill at any moment leaves the old file or the new one. Only rank 0 writes."""
-    if ranks.is_main():
-        with replacing(target) as file:
-            write(file)
-
-
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n"
-    replace_file(path, lambda file: file.write(text.encode()))
+    if ranks.is_main():
+        writing.write_json(path, {"format_version": FORMAT_VERSION, **content})
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,8 +30,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
     """Tensors are stored for the CPU, so that the file loads on a machine with no GPU."""
-    on_cpu = tree_map_only(Tensor, Tensor.cpu, {"format_version": CHECKPOINT_VERSION, **content})
-    replace_file(path, lambda file: torch.save(on_cpu, file))
+    if ranks.is_main():
+        on_cpu = tree_map_only(Tensor, Tensor.cpu, content)
+        with writing.replacing(path) as file:
+            torch.save({"format_version": CHECKPOINT_VERSION, **on_cpu}, file)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

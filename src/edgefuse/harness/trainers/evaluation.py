@@ -14,8 +14,8 @@ def autocast(device: torch.device, enabled: bool) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
-def predict(model: nn.Module, task: Task, features: Tensor, *, use_amp: bool) -> Tensor:
-    """A row for each node of the whole graph."""
+def whole_graph_outputs(model: nn.Module, task: Task, features: Tensor, *, use_amp: bool) -> Tensor:
+    """A row for each node."""
     with autocast(features.device, use_amp):
         if isinstance(model, OwnModel):
             return model({"x": features, **task.edge_tensors}).float()
@@ -24,7 +24,8 @@ def predict(model: nn.Module, task: Task, features: Tensor, *, use_amp: bool) ->
 
 @torch.no_grad()
 def evaluate(model: nn.Module, task: Task, *parts: str, use_amp: bool) -> dict[str, float]:
-    return scores_at(task, predict(model.eval(), task, task.features, use_amp=use_amp), *parts)
+    outputs = whole_graph_outputs(model.eval(), task, task.features, use_amp=use_amp)
+    return scores_at(task, outputs, *parts)
 
 
 def scores_at(task: Task, outputs: Tensor, *parts: str) -> dict[str, float]:

@@ -13,7 +13,7 @@ from edgefuse.harness.config.training import TrainingConfig, TrainingSettings
 from edgefuse.harness.data.link_task import LinkTask, pair_numbers
 from edgefuse.harness.models.own import AS_WRITTEN, OwnModel
 from edgefuse.harness.trainers import metrics
-from edgefuse.harness.trainers.evaluation import predict
+from edgefuse.harness.trainers.evaluation import whole_graph_outputs
 from edgefuse.harness.trainers.step import Step
 from edgefuse.harness.trainers.trainer import Pass, Trainer
 from edgefuse.ops import edge_dot
@@ -46,7 +46,7 @@ def score_many(model: nn.Module, embeddings: Tensor, pairs: Tensor) -> Tensor:
 def evaluate_links(
     model: nn.Module, task: LinkTask, part: str, settings: TrainingSettings
 ) -> dict[str, float]:
-    embeddings = predict(model.eval(), task, task.features, use_amp=settings.use_amp)
+    embeddings = whole_graph_outputs(model.eval(), task, task.features, use_amp=settings.use_amp)
     links, non_links = (
         score_many(model, embeddings, pairs[part]) for pairs in (task.links, task.non_links)
     )

@@ -10,7 +10,7 @@ from edgefuse.harness import ranks
 from edgefuse.harness.config.training import TrainingSettings
 from edgefuse.harness.data.task import Task
 from edgefuse.harness.trainers import metrics
-from edgefuse.harness.trainers.evaluation import predict
+from edgefuse.harness.trainers.evaluation import whole_graph_outputs
 
 _SPARSE_SHARE = 0.1
 
@@ -65,7 +65,9 @@ class Step:
     def _forward_and_backward(self) -> tuple[Tensor, Tensor]:
         settings = self._settings
         with record_function("forward"):
-            rows = predict(self._model, self._task, self._features(), use_amp=settings.use_amp)
+            rows = whole_graph_outputs(
+                self._model, self._task, self._features(), use_amp=settings.use_amp
+            )
             loss, outputs = self._loss(rows)
             share = loss / settings.accumulation_steps
         with record_function("backward"):

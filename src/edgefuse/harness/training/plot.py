@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgefuse.harness.storage.formats import replace_file
 from edgefuse.harness.trainers.metrics import LABELS
 from edgefuse.harness.training.loop import Row
+from edgefuse.writing import write_figure
 
 # Blue and orange stay apart for colour-blind readers.
 _PARTS = {"train": ("training", "#0072b2"), "val": ("validation", "#e69f00")}
@@ -42,4 +42,4 @@ def plot_curves(
         axes.spines[["top", "right"]].set_visible(False)
     first = figure.axes[0]
     first.legend(handles=first.lines[: len(_PARTS) + 1], frameon=False, loc="upper right")
-    replace_file(path, lambda file: figure.savefig(file, format="png", dpi=120))
+    write_figure(path, figure, dpi=120)

@@ -14,8 +14,8 @@ from torch.profiler import ProfilerActivity, profile, schedule
 
 from edgefuse.harness.config.text import printable
 from edgefuse.harness.config.training import ProfilerSettings
-from edgefuse.harness.storage.formats import replace_file
 from edgefuse.harness.training.attribution import PREFIX
+from edgefuse.writing import replacing, write_text
 
 _TABLE_ROWS = 25
 _SNAPSHOT_EVENTS = 100_000
@@ -60,7 +60,7 @@ class Tracer:
         averages = profiler.key_averages()
         self.table = averages.table(sort_by=order, row_limit=_TABLE_ROWS)
         self.table += self._generated_kernels(averages)
-        replace_file(self.folder / "operators.txt", lambda file: file.write(self.table.encode()))
+        write_text(self.folder / "operators.txt", self.table)
 
     def _generated_kernels(self, averages: Any) -> str:
         """A GPU's span has the kernels that were launched within the host's of that name."""
@@ -91,4 +91,5 @@ def recording_memory(folder: Path, device: torch.device) -> Iterator[None]:
     finally:
         snapshot = torch.cuda.memory._snapshot()
         torch.cuda.memory._record_memory_history(None, device=device)
-        replace_file(folder / "memory_snapshot.pickle", lambda file: pickle.dump(snapshot, file))
+        with replacing(folder / "memory_snapshot.pickle") as file:
+            pickle.dump(snapshot, file)

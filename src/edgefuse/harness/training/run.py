@@ -19,8 +19,8 @@ from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.data.graph_task import GraphTask
 from edgefuse.harness.data.link_task import LinkTask
 from edgefuse.harness.data.loading import place_task, with_class_weights
-from edgefuse.harness.data.node_task import NodeTask
 from edgefuse.harness.data.partitioned import DataPart
+from edgefuse.harness.data.task import Task
 from edgefuse.harness.ranks import say, warn
 from edgefuse.harness.storage.run_folder import RunFolder
 from edgefuse.harness.tracking import Tracker
@@ -35,7 +35,7 @@ from edgefuse.harness.training.display import describe_scores, showing_progress
 from edgefuse.harness.training.loop import Loop, Row, monitored_key
 from edgefuse.harness.training.profiling import Tracer, recording_memory
 
-_TRAINERS: dict[type, Any] = {NodeTask: Trainer, LinkTask: LinkTrainer, GraphTask: GraphTrainer}
+_TRAINERS: dict[type, Any] = {Task: Trainer, LinkTask: LinkTrainer, GraphTask: GraphTrainer}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch_geometric.sampler.base import SubgraphType
 
 from edgefuse.context import current_stream
 from edgefuse.graph.checks import MAX_SIZE, check_size
+from edgefuse.ops.checks import check_choice
 from edgefuse.sampling.checks import integer, weights_for_each
 from edgefuse.sampling.drawing.adjacency import Adjacency
 from edgefuse.sampling.drawing.sample import Sample, SampledEdges, SampledNodes, Seeds
@@ -55,9 +56,9 @@ class Sampler:
     ) -> None:
         if not isinstance(data, (Data, HeteroData)):
             raise TypeError(f"data must be PyG's Data or HeteroData, not {type(data).__name__}")
-        _check_choice("temporal_strategy", temporal_strategy, ["uniform", "last"])
+        check_choice("temporal_strategy", temporal_strategy, ["uniform", "last"])
         subgraph_type = getattr(subgraph_type, "value", subgraph_type)
-        _check_choice("subgraph_type", subgraph_type, [kind.value for kind in SubgraphType])
+        check_choice("subgraph_type", subgraph_type, [kind.value for kind in SubgraphType])
         self.is_hetero, self.is_temporal = isinstance(data, HeteroData), time_attr is not None
         self.settings = Settings(
             (),
@@ -262,8 +263,3 @@ def _fan_outs(counts: Any) -> list[int]:
         raise ValueError(f"num_neighbors must list each hop's fan-out, not {counts!r}")
     # No node has more edges, and no batch room for more.
     return [min(integer("a fan-out", count, ALL), MAX_SIZE + 1) for count in counts]
-
-
-def _check_choice(name: str, value: Any, choices: list[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
