@@ -1,12 +1,6 @@
-import importlib.util
-import json
-import os
-import pickle
-import runpy
+"""What gnn-train learns, and what each of its settings does to that."""
+
 import shutil
-import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +11,6 @@ from matplotlib.image import imread
 from sklearn.metrics import roc_auc_score
 from support.tables import save, shops
 from support.training import (
-    error_line,
     read,
     scratch,  # noqa: F401
     settings,
@@ -25,18 +18,15 @@ from support.training import (
     small_model,
     train,
     weights,
-    write_yaml,
 )
 from torch_geometric.datasets import Planetoid
 
 from edgefuse.graph import Graph
-from edgefuse.harness.cli import command
 from edgefuse.harness.cli.train import main
 from edgefuse.harness.config.loader import load_model_config
 from edgefuse.harness.data.node_task import prepare_task
 from edgefuse.harness.data.sources import dataset_config, load_data
 from edgefuse.harness.models.classifier import NodeClassifier
-from edgefuse.harness.trainers.trainer import Trainer
 from edgefuse.harness.training import experiment, plot
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -109,11 +99,6 @@ scheduler:
 profiler: {wait: 1, warmup: 1, active: 1, repeat: 1, with_stack: false, profile_memory: true,
            output_dir: traces}
 """
-
-
-@pytest.fixture
-def small():
-    return [*small_data(), *small_model()]
 
 
 def outputs_and_labels(run, part):
@@ -225,20 +210,6 @@ def test_regression(device):
     assert "test_acc" not in history
 
 
-def test_several_splits_and_seeds_give_a_mean_and_deviation(small, capsys, monkeypatch):
-    monkeypatch.setattr(experiment, "plot_curves", plot.plot_curves)
-    assert main([*small, *settings(), "--splits", "all", "--seeds", "4", "5", "--out", "all"]) == 0
-    runs = [read("history.json", f"all/split{s}_seed{n}") for s in range(3) for n in (4, 5)]
-    scores, summary = [run["test_acc"] for run in runs], read("summary.json", "all")
-    mean, deviation = statistics.mean(scores), statistics.stdev(scores)
-    assert summary["mean"]["test_acc"] == pytest.approx(mean)
-    assert summary["std"]["test_acc"] == pytest.approx(deviation)
-    assert f"{mean:.4f} +/- {deviation:.4f} over 6 runs" in capsys.readouterr().out
-    assert len({run["test_loss"] for run in runs}) == 6
-    assert Path("all/curves.png").exists()
-    assert runs[-1] == train(*small, *settings(), "--split", "2", "--seed", "5", out="one")
-
-
 def test_the_seed_decides_the_run(device):
     flags = [*small_data(), *small_model(dropout=0.5), *settings(), "--device", device]
     first, again, other = (
@@ -312,167 +283,6 @@ def test_feature_dropout_acts_in_training_only():
     assert dropped["val_loss"] == plain["val_loss"]
 
 
-def test_the_last_five_periodic_checkpoints_are_kept(small):
-    train(*small, *settings(14, checkpoint_interval=2), out="run")
-    kept = {path.name for path in Path("run/ckpts").glob("checkpoint*")}
-    assert kept == {f"checkpoint_epoch_{epoch}.pth" for epoch in (6, 8, 10, 12, 14)}
-
-
-def test_a_checkpoint_that_falls_due_is_written_at_the_next_validation(small):
-    train(*small, *settings(20, checkpoint_interval=6, eval_interval=4), out="run")
-    kept = {path.name for path in Path("run/ckpts").glob("checkpoint*")}
-    assert kept == {f"checkpoint_epoch_{epoch}.pth" for epoch in (8, 12, 20)}
-
-
-def test_a_terminal_gets_a_progress_bar_and_a_log_file_does_not(small, capsys, monkeypatch):
-    train(*small, *settings(), out="logged")
-    assert "\x1b" not in capsys.readouterr().out
-    for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE"):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setenv("TERM", "xterm")
-    train(*small, *settings(), out="watched")
-    assert "3/3" in capsys.readouterr().out
-
-
-def test_the_profile_flag_writes_traces_and_changes_no_result(small):
-    traced = train(*small, *settings(8), "--profile", "configs/benchmarks/profile.yaml", out="run")
-    assert len(list(Path("run/profiler").glob("*.pt.trace.json"))) == 1
-    assert traced == train(*small, *settings(8), "--overwrite", out="run")
-    assert not Path("run/profiler").exists()
-
-
-def test_a_run_too_short_for_a_trace_says_so(small, capsys):
-    train(*small, *settings(1), "--profile", write_yaml("p.yaml", profiler={"wait": 5}), out="run")
-    assert "no trace" in capsys.readouterr().err
-
-
-def test_memory_snapshots_need_a_gpu(small, device, capsys):
-    train(*small, *settings(), "--record_snapshots", "--device", device, out="run")
-    if device == "cpu":
-        assert "records CUDA memory" in error_line(capsys)
-    else:
-        snapshot = pickle.loads(Path("run/profiler/memory_snapshot.pickle").read_bytes())
-        assert snapshot["segments"]
-        assert any(snapshot["device_traces"])
-
-
-def test_no_earlier_run_is_lost(small, capsys):
-    flags = [*small, *settings()]
-    assert [main([*flags, "--seed", seed]) for seed in "12"] == [0, 0]
-    assert [read("run.json", run)["seed"] for run in ("runs/train", "runs/train-2")] == [1, 2]
-
-    again = [*flags, "--seed", "3", "--out", "runs/train"]
-    assert main(again) == 2
-    assert "--overwrite" in capsys.readouterr().err
-    assert main([*again, "--overwrite", "--conv_type", "dot_aggr"]) == 2
-    assert read("run.json")["seed"] == 1
-    assert main([*again, "--overwrite"]) == 0
-    assert read("run.json")["seed"] == 3
-
-
-def test_an_interrupted_run_keeps_its_curves_and_best_weights(small, monkeypatch):
-    train_epochs = Trainer.train
-
-    def interrupt_the_third(trainer, *args):
-        if trainer.epochs_done == 2:
-            raise KeyboardInterrupt
-        return train_epochs(trainer, *args)
-
-    monkeypatch.setattr(Trainer, "train", interrupt_the_third)
-    assert main(small) == 130
-    assert len(read("history.json")["val_acc"]) == 2
-    assert torch.load("runs/train/ckpts/best_model.pth", weights_only=True)["epoch"] <= 2
-
-
-def test_divergence_is_reported_and_gives_no_test_figure(small, capsys):
-    assert main([*small, *settings(20, optimizer={"name": "sgd", "lr": 1e12})]) == 2
-    assert "the loss is not finite" in capsys.readouterr().err
-    assert "test_acc" not in read("history.json")
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--conv_type=gatv2"], "did you mean 'gat_v2'?"),
-        (["--backend", "torch-native"], "did you mean 'torch_native'?"),
-        (["--modle", "gcn"], "did you mean '--model'?"),
-        (["--dataset", "my_data.yaml"], "my_data.yaml: no such file"),
-        (["--backend", "cuda"], "needs a GPU"),
-        (["--seed", "-1"], "outside 0 to"),
-        (["--split", "first"], "split numbers or 'all'"),
-        (["--split", "all"], "has none of its own"),
-        (["--dataset", "graph.yaml", "--splits", "0", "3"], "has splits 0 to 2, not 3"),
-        (["--profile", "mine.yaml"], "mine.yaml: no such file"),
-        (["--config", "monitor.yaml"], "monitor.yaml: training.monitor: this task has no 'val_r2'"),
-        (["--resume", "--overwrite"], "not allowed with"),
-        (["--conv-type", "dot_aggr"], "gcn.yaml: layers[0]: 'dot_aggr'"),
-    ],
-)
-def test_a_mistake_gives_one_line_and_leaves_no_files(flags, message, capsys, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    small_data()
-    write_yaml("monitor.yaml", training={"monitor": "val_r2"})
-    assert main(flags) == 2
-    assert message in error_line(capsys)
-    assert not Path("runs").exists()
-
-
-def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setattr(command, "find_spec", lambda name: None if name == "rich" else name)
-    assert main([]) == 2
-    assert error_line(capsys).endswith(
-        "missing rich; in the checkout, run: pip install '.[harness]'"
-    )
-
-
-def test_the_pipeline_script_runs_each_launcher(small, monkeypatch):
-    # `echo` for Python gives the command lines, which run here without three slow imports.
-    script = Path(__file__).parents[2] / "integration" / "launch_training_pipeline.sh"
-    _, dataset, _, model = small
-    files = {"DATASET": dataset, "MODEL": model, "CONFIG": settings()[1], "RESULTS": "out"}
-    environment = os.environ | files | {"PYTHON": "echo"}
-    for line in subprocess.check_output([script], env=environment, text=True).splitlines():
-        launcher, _, flags = line.partition(" --")
-        monkeypatch.setattr(sys, "argv", [launcher, *f"--{flags}".split()])
-        with pytest.raises(SystemExit, match=r"^0$"):
-            runpy.run_path(launcher, run_name="__main__")
-    trained, validated = read("train/history.json", "out"), read("validation.json", "out")
-    assert validated["test_loss"] == trained["test_loss"]
-    assert list(Path("out/profile").glob("*.pt.trace.json"))
-
-
-def test_the_accuracy_script_chooses_the_depth_by_validation(capsys, monkeypatch):
-    path = Path(__file__).parents[3] / "benchmarks" / "accuracy.py"
-    spec = importlib.util.spec_from_file_location("accuracy", path)
-    script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    row = script.Row(small_data(metric="roc_auc")[1], "tolokers_gcn", script.PLATONOV)
-    monkeypatch.setitem(script.ROWS, "ring", row)
-    short = write_yaml("short.yaml", training={"epochs": 2, "splits": [0, 1], "use_amp": False})
-    script.main(["ring", "--config", short, "--depths", "1", "2"])
-    *tried, second, result = map(json.loads, capsys.readouterr().out.splitlines())
-    best = max(tried, key=lambda run: run["val"])
-    assert [run["depth"] for run in tried] == [1, 2]
-    assert (second["split"], second["depth"], result["depth"]) == (1, best["depth"], best["depth"])
-    assert result["mean"] == pytest.approx((best["test"] + second["test"]) / 2, abs=0.01)
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"scheduler": {"name": "exponential", "gamma": 1e300}},
-        {"scheduler": {"name": "multistep", "gamma": 1e300, "milestones": [1, 1]}},
-        {"scheduler": {"name": "onecycle", "max_lr": 1e300}},
-        {"scheduler": {"name": "step", "step_size": 1, "gamma": 1e300}, "num_neighbors": [2]},
-        {"optimizer": {"lr": 1e300}},
-        {"optimizer": {"name": "sgd", "weight_decay": 1e300}},
-    ],
-)
-def test_a_rate_that_overflows_gives_one_line(keys, capsys):
-    assert main([*small_data(), *small_model(), *settings(5, **keys)]) == 2
-    assert "lower optimizer.lr" in error_line(capsys)
-
-
 def test_training_runs_on_the_graph_that_optimize_returns(monkeypatch):
     made, used, forward = [], set(), NodeClassifier.forward
 
@@ -505,12 +315,3 @@ def test_the_default_model_takes_edges_listed_once_to_be_undirected(extra):
     assert run("listed", undirected=False)[1] is False
     assert run("directed", [(1, 0)])[1] is None
     assert run("other model", (), *small_model())[1] is None
-
-
-def test_a_config_that_asks_for_cuda_runs_with_no_gpu_but_a_flag_does_not(
-    small, monkeypatch, capsys
-):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    train(*small, *settings(1, device="cuda"), out="run")
-    assert "there is no GPU; using the CPU" in error_line(capsys)
-    assert main([*small, "--device", "cuda"]) == 2
