@@ -1,16 +1,17 @@
-// SpMM over CSR rows with sum, min or max, its gradients, and SDDMM (`edge_dot`).
+// SpMM over CSR rows with sum, min or max, its gradient, and the launches of the whole family.
 #include <utility>
 
 #include "common/scores.h"
 #include "cuda/columns.cuh"
+#include "cuda/edge_dot.cuh"
+#include "cuda/factors.cuh"
 #include "cuda/pad.h"
+#include "cuda/reduction.cuh"
 #include "cuda/scatter.cuh"
 #include "cuda/walk.cuh"
 
 namespace edgefuse {
 namespace {
-
-using Argmax = Packed<int32_t, kLaneValues>;
 
 // The members of `Messages` that a kernel is compiled for. Fewer leave registers for more loads.
 enum class Form {
@@ -18,97 +19,6 @@ enum class Form {
   kOneFactor,  // sums of one head, with either weights or source scales
   kScaled,     // weights and source scales, of heads at least a quad wide
   kGeneral,    // also attr and relu
-};
-
-template <Reduce kReduce>
-struct Reduction {
-  Floats best;
-  Array<int32_t, kLaneValues> argmax;
-
-  __device__ explicit Reduction(int first_edge = kNone) {
-    EF_UNROLL
-    for (int c = 0; c < kLaneValues; ++c) {
-      best[c] = Extreme<kReduce>::kStart;
-      argmax[c] = first_edge;
-    }
-  }
-  __device__ void add(int c, float value, int edge) {
-    Extreme<kReduce>::update(best[c], argmax[c], value, edge);
-  }
-  // `add` for a value that is not NaN. Compares and selects issue at half rate and would bound a
-  // long row, so the argmax is moved by an IMAD with a factor of zero, which runs on another pipe.
-  __device__ void add_non_nan(int c, float value, int edge) {
-    const int zero = threadIdx.y;  // a zero that the compiler cannot fold
-    const bool is_better = kReduce == Reduce::kMax ? value > best[c] : value < best[c];
-    const bool replaces = is_better && edge != kNone;
-    const int new_argmax = argmax[c] * zero + edge;
-    best[c] = replaces ? value : best[c];
-    argmax[c] = replaces ? new_argmax : argmax[c];
-  }
-  __device__ void merge(const Reduction& later) {
-    EF_UNROLL
-    for (int c = 0; c < kLaneValues; ++c) add(c, later.best[c], later.argmax[c]);
-  }
-};
-
-template <>
-struct Reduction<Reduce::kSum> {
-  Floats sum{};
-
-  __device__ explicit Reduction(int = kNone) {}
-  __device__ void add(int c, float value, int) { sum[c] += value; }
-  __device__ void merge(const Reduction& later) { sum.merge(later.sum); }
-};
-
-__device__ float node_scale(const float* scales, int node, bool wanted = true) {
-  return head_scalar(scales, node, 1, 0, wanted, 1.0f);
-}
-
-__device__ float edge_weight(const Messages& messages, const Shape& shape, const Lane& lane,
-                             int edge, bool wanted) {
-  return head_scalar(messages.weight, edge, shape.heads, lane.head,
-                     wanted && lane.head < shape.heads, 1.0f);
-}
-
-// What each edge of a batch is multiplied by: its weight, and the scale of its neighbour.
-template <int kSize, bool kShared>
-struct Factors {
-  using Owned = OwnedEdges<kSize, kShared>;
-  float weight[Owned::kOwn], scale[Owned::kOwn];
-
-  __device__ void load(const EdgeBatch<kSize>& batch, const Messages& messages, const float* scales,
-                       const Shape& shape, const Lane& lane) {
-    const Owned owned(batch);
-    EF_UNROLL
-    for (int k = 0; k < Owned::kOwn; ++k) {
-      weight[k] = edge_weight(messages, shape, lane, owned.edge[k], owned.has(k));
-      scale[k] = node_scale(scales, owned.neighbour[k], owned.has(k));
-    }
-  }
-  __device__ float operator[](int i) const {
-    float own[Owned::kOwn];
-    EF_UNROLL
-    for (int k = 0; k < Owned::kOwn; ++k) own[k] = weight[k] * scale[k];
-    return Owned::broadcast(own, i);
-  }
-};
-
-// `Factors` for weights or scales but not both, in fewer registers and instructions.
-template <class Batch>
-struct OneFactor {
-  using Ids = typename Batch::Ids;
-  float held[Ids::kEach];
-
-  __device__ void load(const Batch& batch, const Messages& messages, const float* scales,
-                       const Shape&, const Lane&) {
-    const float* table = messages.weight ? messages.weight : scales;
-    EF_UNROLL
-    for (int k = 0; k < Ids::kEach; ++k) {
-      const int index = messages.weight ? batch.held.edge[k] : batch.held.neighbour[k];
-      held[k] = index != kNone ? __ldg(table + static_cast<unsigned>(index)) : 0.0f;
-    }
-  }
-  __device__ float operator[](int i) const { return Ids::broadcast(held, i); }
 };
 
 template <Reduce kReduce>
@@ -287,72 +197,6 @@ __global__ EF_TUNED(kBackward<kForm>) void aggregate_backward(AggregateBackward 
     if (merge_chunks(sum, call.by_src, lane, layout, space)) cols.store(call.grad_x, row, sum);
   }
   // EVOLVE-BLOCK-END
-}
-
-template <bool kGeneral>
-constexpr Tuning kDotTuning = kGeneral ? kGeneralTuning : kEdgeDotTuning;
-
-// SDDMM. The grid has no strips within a head: a lane loops over them.
-template <bool kGeneral>
-__global__ EF_TUNED(kDotTuning<kGeneral>) void edge_dot(EdgeDot call, Layout layout,
-                                                        int strips_per_head) {
-  constexpr int kBatch = kDotTuning<kGeneral>.batch;
-  using Owned = OwnedEdges<kBatch, !kGeneral>;
-  const Messages& messages = call.messages;
-  EF_WALK(kDotTuning<kGeneral>) walk(call.by_dst, layout, true);
-  const Lane& lane = walk.lane;
-  const bool writes = Owned::writes(lane) && lane.head < call.shape.heads;
-
-  while (walk.next_item()) {
-    const int dst = lane.item.row;
-    const float dst_scale = node_scale(messages.dst_scale, dst, lane.has_row());
-    struct Strip {
-      Row x_dst, x[kBatch], attr[kBatch];
-      Argmax argmax;
-    } rows;
-    const auto load_strip = [&](const EdgeBatch<kBatch>& batch, int strip) {
-      const Owned owned(batch);
-      const Columns cols(call.shape, layout, lane, strip);
-      rows.x_dst = cols.load(call.x_dst, dst, batch.has(0));
-      rows.argmax = cols.load(call.argmax, dst, kGeneral && batch.has(0) && call.argmax);
-      EF_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        rows.x[i] = cols.load(messages.x, batch.neighbour[i], batch.has(i));
-        rows.attr[i] =
-            cols.load(messages.attr, owned.edge_of(i), kGeneral && batch.has(i) && messages.attr);
-      }
-    };
-    const auto load = [&](const EdgeBatch<kBatch>& batch) { load_strip(batch, 0); };
-    walk.for_each_batch(load, [&](const EdgeBatch<kBatch>& batch) {
-      const Owned owned(batch);
-      float parts[kBatch] = {};
-      for (int strip = 0; strip < strips_per_head; ++strip) {
-        if (strip > 0) load_strip(batch, strip);
-        EF_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          EF_UNROLL
-          for (int c = 0; c < kLaneValues; ++c) {
-            float value = rows.x[i][c];
-            if constexpr (kGeneral) {
-              value += rows.attr[i][c];
-              if (messages.relu) value = relu(value);
-              if (call.argmax && rows.argmax[c] != owned.edge[i]) continue;
-            }
-            parts[i] += value * rows.x_dst[c];
-          }
-        }
-      }
-      float dots[Owned::kOwn];
-      Owned::reduce_scatter(parts, dots);
-      Owned::finish_sums(dots, layout);
-      EF_UNROLL
-      for (int k = 0; k < Owned::kOwn; ++k) {
-        if (!writes || !owned.has(k)) continue;
-        call.out[int64_t{owned.edge[k]} * call.shape.heads + lane.head] =
-            dots[k] * dst_scale * node_scale(messages.src_scale, owned.neighbour[k]);
-      }
-    });
-  }
 }
 
 bool is_scaled(const Messages& messages) { return messages.weight || messages.src_scale; }
