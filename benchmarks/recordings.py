@@ -17,8 +17,8 @@ from suite.jobs import JOBS, Size, molecules
 from torch.utils._pytree import tree_map_only
 
 import edgefuse as ef
-from edgefuse.cuda_graphs.capacities import Recordings
-from edgefuse.cuda_graphs.changing import PaddedStep
+from edgefuse.cuda_graphs.changing.capacities import Recordings
+from edgefuse.cuda_graphs.changing.padded_step import PaddedStep
 
 
 def make_step():

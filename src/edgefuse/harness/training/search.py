@@ -16,19 +16,19 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
 from edgefuse.errors import InputError, is_out_of_memory
+from edgefuse.harness import ranks
+from edgefuse.harness.config.experiment import Configs
 from edgefuse.harness.config.loader import restore_config
 from edgefuse.harness.config.overrides import overridden
 from edgefuse.harness.config.search_space import SearchSpace
 from edgefuse.harness.config.text import printable
-from edgefuse.harness.training import ranks
-from edgefuse.harness.training.configs import Configs
-from edgefuse.harness.training.display import say
+from edgefuse.harness.ranks import say
+from edgefuse.harness.storage.formats import read_json, write_json
+from edgefuse.harness.storage.resume import changes
+from edgefuse.harness.storage.run_folder import RunFolder
 from edgefuse.harness.training.experiment import Experiment, Setup
 from edgefuse.harness.training.loop import Row, rank_of
-from edgefuse.harness.training.resume import changes
-from edgefuse.harness.training.run_folder import RunFolder
-from edgefuse.harness.training.stored import read_json, write_json
-from edgefuse.sampling.schedule import derive_seed
+from edgefuse.sampling.inputs.schedule import derive_seed
 from edgefuse.tuning.result import spell
 from edgefuse.tuning.space import Interval
 from edgefuse.tuning.study import distribution_of, quiet_optuna
@@ -130,8 +130,7 @@ class Search:
     def _experiment(self, point: Point) -> Experiment:
         configs = self._varied(self.configs, point)
         has_same_data = configs.dataset.dataset == self.configs.dataset.dataset
-        settings, before = configs.training.training, self.configs.training.training
-        is_placed_alike = bool(settings.num_neighbors) == bool(before.num_neighbors)
+        is_placed_alike = _placement(configs) == _placement(self.configs)
         return Experiment(configs, self._setup if has_same_data and is_placed_alike else None)
 
     def _check_that_a_trial_builds(self) -> None:
@@ -231,6 +230,12 @@ class Search:
             "trials": [trial.model_dump(mode="json") for trial in self._trials],
         }
         write_json(folder.search, content)
+
+
+def _placement(configs: Configs) -> tuple[bool, str | None]:
+    """The settings that a `Setup` checks and loads by, of those that a search may vary."""
+    settings = configs.training.training
+    return bool(settings.num_neighbors), settings.keep_on_host
 
 
 def _as_json(choices: Any) -> tuple[str, ...]:
