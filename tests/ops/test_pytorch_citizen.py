@@ -40,9 +40,12 @@ def test_opcheck_passes_for_every_operator(device):
             inputs = conformance.make_inputs(CASES[name], graph, 2, 5, torch.float32)
             gradients(conformance.run(CASES[name], graph, inputs), inputs)
         edge_sum(graph, gather_source(graph, inputs["x_src"]))
+        torch.ops.edgefuse.adopt(topology.edge_index.to(device), *sizes)
     calls = {func: args for func, args, _ in seen.calls if func.namespace == "edgefuse"}
-    expected = set(torch.ops.edgefuse) - {"edge_program"}  # which the compiler's tests check
-    assert {func.__name__.split(".")[0] for func in calls} == expected
+    # `torch.ops.edgefuse` lists only those that some earlier test has used.
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("edgefuse::")}
+    checked_elsewhere = {"edgefuse::edge_program"}
+    assert {func.name() for func in calls} == registered - checked_elsewhere
     for func, args in calls.items():
         differentiable = "backward" not in func.__name__
         fresh = pytree.tree_map_only(
@@ -53,7 +56,7 @@ def test_opcheck_passes_for_every_operator(device):
             args,
         )
         # A snapshot's key is an opaque handle, which differs for each copy of the ids.
-        is_snapshot = func is torch.ops.edgefuse.snapshot.default
+        is_snapshot = func.name() in ("edgefuse::snapshot", "edgefuse::adopt")
         checks = {"test_utils": ("test_schema", "test_faketensor")} if is_snapshot else {}
         torch.library.opcheck(func, fresh, **checks)
 
