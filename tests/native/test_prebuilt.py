@@ -33,12 +33,14 @@ def test_prebuilt_libraries_run_with_no_compiler(tmp_path):
         graph = ef.Graph.from_edge_index(torch.tensor([[0, 2], [1, 1]]), 3)
         print(ef.aggregate(graph, torch.tensor([1.0, 2, 4]), backend="cpu").tolist())
         print(ef.native.describe_toolchain()["cpu kernels"])
+        print(ef.native.describe_toolchain()["your layers on cpu"])
         """,
         PYTHONPATH=package.parent,
         PATH="",
         EDGEFUSE_CACHE_DIR=tmp_path / "cache",
     )
     assert done.stdout.startswith(f"[0.0, 5.0, 0.0]\nprebuilt for {LEVEL}: ")
+    assert done.stdout.splitlines()[-1].startswith("run as written: no C++ compiler")
     assert not (tmp_path / "cache").exists()
 
 
@@ -135,6 +137,20 @@ def test_cuda_libraries_must_fit_every_card_and_the_driver(
     chosen, objection = ship("cuda", built)
     assert (chosen is not None) == (reason is None)
     assert reason is None or reason in objection
+
+
+@pytest.mark.parametrize(
+    ("reason", "state"),
+    [
+        (None, "fused, and compiled by NVRTC 13.0"),
+        ("no nvcc", "run as written, for want of the cuda kernels"),
+    ],
+)
+def test_nvrtc_alone_does_not_fuse_a_layer(reason, state, monkeypatch):
+    monkeypatch.setattr(loader.nvrtc, "version", lambda: (13, 0))
+    monkeypatch.setattr(loader, "unavailable_reason", lambda _: reason)
+    monkeypatch.setattr(loader, "_describe_origin", str)
+    assert native.describe_toolchain()["your layers on cuda"] == state
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+import torch
 
 from edgefuse.native import BuildError, gpus, toolchain
 
@@ -89,3 +90,31 @@ def test_the_nvcc_suits_the_card_and_the_driver(releases, card, driver, release,
 def test_if_none_suits_each_has_its_reason(choose):
     with pytest.raises(BuildError, match=r"driver is for 12.*older than CUDA 12.*of CUDA 12 and"):
         choose(["13.0", "11.8"], (9, 0), (12, 8))
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "ending"),
+    [
+        ("13.2", 'or run: pip install "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.2.*"'),
+        ("12.8", "install the CUDA toolkit and set CUDA_HOME"),  # pip has no nvcc for it
+    ],
+)
+def test_with_no_nvcc_the_advice_suits_pytorch(torch_cuda, ending, choose, monkeypatch):
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    with pytest.raises(BuildError, match="no nvcc of CUDA 12 or newer") as raised:
+        toolchain.cuda_toolchain([gpus.GpuTarget(9, 0)], (13, 2))
+    assert str(raised.value).endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "hip"), [("Tesla T4", (7, 5), None), ("AMD MI250X", (9, 0), "7.0")]
+)
+def test_nothing_is_built_for_a_card_that_cannot_run_it(name, capability, hip, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.0 9.0")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: name)
+    with pytest.raises(BuildError, match=f"{name} is not an NVIDIA GPU of compute capability 8"):
+        toolchain.find_toolchain.__wrapped__("cuda")

@@ -45,6 +45,8 @@ class GpuTarget(NamedTuple):
 
 def supported_cards() -> list[tuple[int, int]]:
     """The distinct compute capabilities of this machine's cards, without those that are too old."""
+    if torch.version.hip:  # AMD's cards also answer as "cuda", with capabilities of their own
+        return []
     cards = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
     return sorted(card for card in cards if card >= OLDEST_GPU)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from edgefuse import context
+from edgefuse.native import nvrtc
 from edgefuse.native.build import Build, try_to_load
 from edgefuse.native.prebuilt import find_prebuilt
 from edgefuse.native.toolchain import BuildError, cache_dir, find_toolchain
@@ -99,8 +100,23 @@ def unavailable_reason(device: str) -> str | None:
 
 def describe_toolchain() -> dict[str, str]:
     """Labelled facts about where the kernels come from, for people."""
-    facts = {f"{device} kernels": _describe_origin(device) for device in ("cpu", "cuda")}
+    facts = {}
+    for device in ("cpu", "cuda"):
+        facts[f"{device} kernels"] = _describe_origin(device)
+        facts[f"your layers on {device}"] = _describe_generated(device)
     return facts | {"kernel cache": str(cache_dir())}
+
+
+def _describe_generated(device: str) -> str:
+    """No wheel holds generated kernels, and they run on plans that the other kernels build."""
+    if unavailable_reason(device):
+        return f"run as written, for want of the {device} kernels"
+    try:
+        if device == "cpu":
+            return f"fused, and compiled by {find_toolchain(device).versions[0]}"
+        return "fused, and compiled by NVRTC {}.{}".format(*nvrtc.version())
+    except BuildError as error:
+        return f"run as written: {error}"
 
 
 def _describe_origin(device: str) -> str:

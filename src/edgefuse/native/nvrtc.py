@@ -1,6 +1,7 @@
-"""Builds generated CUDA with NVRTC, and launches it through the driver. It needs no toolkit.
+"""Builds generated CUDA with NVRTC, and launches it through the driver.
 
-NVRTC and `cuda-bindings` come with PyTorch's CUDA wheels.
+NVRTC and `cuda-bindings` come with PyTorch's CUDA wheels. The kernels run on plans, though, and the
+unit that builds those needs nvcc or a prebuilt wheel.
 """
 
 import ctypes

@@ -19,6 +19,7 @@ from edgefuse.native.gpus import GpuTarget
 # Named levels, never -march=native: a cache or a wheel may be shared by unlike machines.
 CPU_LEVELS = {"avx2": ("-mavx2", "-mfma", "-mf16c"), "baseline": ()}
 _TOOLKITS = Path("/usr/local")
+_SUITABLE_GPU = "an NVIDIA GPU of compute capability 8.0 or newer"
 
 
 class BuildError(RuntimeError):
@@ -53,6 +54,9 @@ def find_toolchain(device: str) -> Toolchain:
         return cpu_toolchain(runnable_cpu_levels()[0])
     if cards := gpus.supported_cards():
         return cuda_toolchain([GpuTarget(*card) for card in cards], gpus.driver_version())
+    # Containers set TORCH_CUDA_ARCH_LIST, and what it names would build here, yet never launch.
+    if torch.cuda.device_count():
+        raise BuildError(f"{torch.cuda.get_device_name()} is not {_SUITABLE_GPU}")
     return cuda_toolchain(listed_targets())
 
 
@@ -65,11 +69,11 @@ def cuda_toolchain(targets: list[GpuTarget], driver: tuple[int, int] | None = No
 
     One that knows every target comes before one that knows only older cards.
     """
-    host_versions, compilers = _host_versions(), installed_nvccs()
     if not targets:
         raise BuildError(
             "no GPU of compute capability 8.0 or newer, and TORCH_CUDA_ARCH_LIST names none"
         )
+    host_versions, compilers = _host_versions(), installed_nvccs()
     usable, objections = [], []
     for nvcc in compilers:
         try:
@@ -82,10 +86,17 @@ def cuda_toolchain(targets: list[GpuTarget], driver: tuple[int, int] | None = No
         usable.append(toolchain)
     if usable:
         return min(usable, key=lambda each: sum(target.ptx for target in each.gpu_targets))
-    wanted = f"CUDA {driver[0]}" if driver else "a newer CUDA"
-    raise BuildError(
-        f"no nvcc suits: {'; '.join(objections)}. Install a toolkit of {wanted} and set CUDA_HOME"
-    )
+    wanted = f"a toolkit of CUDA {driver[0]}" if driver else "a newer CUDA toolkit"
+    raise BuildError(f"no nvcc suits: {'; '.join(objections)}. To get one, {_remedy(wanted)}")
+
+
+def _remedy(toolkit: str) -> str:
+    """pip has nvcc from CUDA 13 on. Another release than PyTorch's would replace its libraries."""
+    by_hand = f"install {toolkit} and set CUDA_HOME"
+    release = torch.version.cuda
+    if release is None or int(release.split(".")[0]) < 13:
+        return by_hand
+    return f'{by_hand}, or run: pip install "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={release}.*"'
 
 
 def runnable_cpu_levels() -> list[str]:
@@ -128,10 +139,7 @@ def installed_nvccs() -> list[Path]:
             folders += sorted(Path(package).glob("cu*/bin"), reverse=True)
     found = [Path(nvcc) for folder in folders if (nvcc := shutil.which("nvcc", path=folder))]
     if not found:
-        raise BuildError(
-            "no nvcc of CUDA 12 or newer; install the CUDA toolkit and set CUDA_HOME, or install "
-            "edgefuse with its `nvcc` extra"
-        )
+        raise BuildError(f"no nvcc of CUDA 12 or newer; {_remedy('the CUDA toolkit')}")
     return list(dict.fromkeys(found))
 
 
