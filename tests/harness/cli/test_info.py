@@ -31,4 +31,4 @@ print([command.main([]) for command in (info, train, benchmark)])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == ["[0, 2, 2]"], done.stderr
-    assert done.stderr.count("pip install '.[harness]'\n") == 2
+    assert done.stderr.count("pip install pydantic rich scipy torch-geometric\n") == 2

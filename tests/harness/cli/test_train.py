@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -396,6 +397,12 @@ def test_divergence_is_reported_and_gives_no_test_figure(small, capsys):
         (["--conv_type=gatv2"], "did you mean 'gat_v2'?"),
         (["--backend", "torch-native"], "did you mean 'torch_native'?"),
         (["--modle", "gcn"], "did you mean '--model'?"),
+        (["--epochs", "3"], "write --set epochs=VALUE"),
+        (["--weight_decay=0.1"], "write --set weight_decay=VALUE"),
+        (["--gpu"], "'--gpu'; --help lists the flags"),
+        (["graph.yaml"], "as in --dataset graph.yaml"),
+        (["--model", "gat"], "gat is a conv type, not a model config; pass --conv-type gat"),
+        (["--config", "graph.yaml"], "dataset: unknown key here (it goes in a data set config"),
         (["--dataset", "my_data.yaml"], "my_data.yaml: no such file"),
         (["--backend", "cuda"], "needs a GPU"),
         (["--seed", "-1"], "outside 0 to"),
@@ -420,9 +427,25 @@ def test_a_mistake_gives_one_line_and_leaves_no_files(flags, message, capsys, mo
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setattr(command, "find_spec", lambda name: None if name == "rich" else name)
     assert main([]) == 2
-    assert error_line(capsys).endswith(
-        "missing rich; in the checkout, run: pip install '.[harness]'"
-    )
+    assert error_line(capsys).endswith("`harness` extra; install it, or run: pip install rich")
+
+
+def test_our_own_warnings_are_one_plain_line():
+    def body(_):
+        for file in (command.__file__, "my_net.py"):
+            texts.append(warnings.formatwarning("slow", UserWarning, file, 1))
+        return 0
+
+    texts, usual = [], warnings.formatwarning
+    assert command.Parser("gnn-test", None).run(body, []) == 0
+    assert texts == ["warning: slow\n", "my_net.py:1: UserWarning: slow\n"]
+    assert warnings.formatwarning is usual
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"edgefuse {command.edgefuse.__version__}\n"
 
 
 def test_the_pipeline_script_runs_each_launcher(small, monkeypatch):

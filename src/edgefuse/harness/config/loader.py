@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from edgefuse.errors import InputError, blame, suggest
 from edgefuse.harness.config.dataset import DatasetConfig
-from edgefuse.harness.config.model import ModelConfig, names_code, with_full_path
+from edgefuse.harness.config.model import CONV_TYPES, ModelConfig, names_code, with_full_path
 from edgefuse.harness.config.section import UNKNOWN_KEY, Document, key_paths
 from edgefuse.harness.config.training import TrainingConfig
 from edgefuse.harness.config.yaml_text import read_yaml
@@ -18,6 +18,14 @@ from edgefuse.resources import resource_dir
 
 _Schema = TypeVar("_Schema", bound=Document)
 _Key = tuple[str | int, ...]
+_KINDS: dict[type[Document], str] = {
+    DatasetConfig: "a data set config, for --dataset",
+    ModelConfig: "a model config, for --model",
+    TrainingConfig: "a training config, for --config",
+}
+_HEADINGS: dict[str | int, type[Document]] = {
+    key: schema for schema in _KINDS for key in schema.model_fields
+}
 
 
 def load_dataset_config(name_or_path: str) -> DatasetConfig:
@@ -90,6 +98,10 @@ def find_config(name_or_path: str, *folders: str) -> Path:
     shipped = _shipped_names(root / folder for folder in folders)
     if name_or_path in shipped:
         return shipped[name_or_path]
+    if "models" in folders and name_or_path in CONV_TYPES:
+        raise InputError(
+            f"{name_or_path} is a conv type, not a model config; pass --conv-type {name_or_path}"
+        )
     if path.stem in shipped:
         raise InputError(f"{name_or_path}: no such file; the shipped config is named {path.stem!r}")
     raise InputError(
@@ -140,9 +152,12 @@ def _validate(schema: type[_Schema], documents: Sequence[tuple[Path, dict[Any, A
 
 
 def _other_places(schema: type[Document], name: str | int) -> str:
-    """For a key under the wrong heading, or with the wrong indentation."""
-    places = [_spell(path) for path in key_paths(schema) if path[-1] == name]
-    return f" here (there is {' and '.join(places)})" if places else ""
+    """For a key under the wrong heading, with the wrong indentation, or in the wrong file."""
+    if places := [_spell(path) for path in key_paths(schema) if path[-1] == name]:
+        return f" here (there is {' and '.join(places)})"
+    if schema in _KINDS and name in _HEADINGS and schema is not _HEADINGS[name]:
+        return f" here (it goes in {_KINDS[_HEADINGS[name]]})"
+    return ""
 
 
 def _depth_held(document: Any, key: _Key) -> int:

@@ -131,7 +131,7 @@ def _proposer(
     if not re.fullmatch(r"https?://[^\s/]+\S*", args.endpoint):
         raise InputError("--endpoint must be a URL such as http://127.0.0.1:8080/v1")
     if not (find_spec("openai") and find_spec("dotenv")):
-        raise InputError("--endpoint needs more; in the checkout, run: pip install '.[evolve]'")
+        raise InputError("--endpoint needs more; run: pip install openai python-dotenv")
     from edgefuse.harness.evolve.proposers.model import ModelProposer
 
     context = {} if args.regions_only else kernel_files(resource_dir("csrc"), target)
