@@ -180,6 +180,10 @@ def test_only_sums_in_half_precision_excuse_a_large_error(monkeypatch):
         (torch.OutOfMemoryError("9 GiB"), Failure("out of memory", "an allocation did not fit")),
         (BackendError("no gt"), Failure("unsupported", "no gt")),
         (KeyError("x"), Failure("failed", "KeyError: 'x'")),
+        (
+            RuntimeError("inductor raised:\nwhy\nmore"),
+            Failure("failed", "RuntimeError: inductor raised: why"),
+        ),
     ],
 )
 def test_a_backend_that_cannot_run_gives_its_reason(error, failure, monkeypatch):

@@ -71,7 +71,9 @@ def attempt(work: Callable[[], T], device: torch.device) -> T | Failure:
 
 
 def _classify(error: Exception) -> Failure:
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    first, second, *_ = *str(error).strip().splitlines(), "", ""
+    # torch.compile's first line only announces the cause.
+    reason = f"{first} {second}".strip() if first.endswith(":") else first or type(error).__name__
     if is_out_of_memory(error) or any(sign in reason for sign in ("bad_alloc", "ALLOC_FAILED")):
         return Failure("out of memory", "an allocation did not fit")
     if isinstance(error, BackendError | NotImplementedError):
