@@ -109,3 +109,13 @@ def test_torchrun_ends_with_an_error_when_a_rank_is_killed():
     assert job.returncode != 0
     assert output.count("2 ranks; writing to runs/train") == 1
     assert [path.name for path in Path("runs").iterdir()] == ["train"]
+
+
+def test_only_rank_0_repeats_the_notes_on_the_data():
+    Path("edges.csv").write_text("source,target\n" + "".join(f"{i},{i + 1}\n" for i in range(19)))
+    Path("nodes.csv").write_text("id,a,y\n" + "".join(f"{i},{i / 7},{i % 2}\n" for i in range(20)))
+    table = "dataset: {path: edges.csv, features: nodes.csv, allow_random_split: true}"
+    Path("table.yaml").write_text(table)
+    run_ranks(2, *absolute("--dataset", "table.yaml", *small_model(), *settings(1), "--device=cpu"))
+    assert "have no reverse" in Path("rank0/log").read_text()
+    assert "have no reverse" not in Path("rank1/log").read_text()

@@ -4,6 +4,7 @@ Every rank runs the same loop on the same scores, so all take the same decisions
 prints, and reads and writes the run's folder.
 """
 
+import logging
 import os
 import sys
 import threading
@@ -92,6 +93,8 @@ def joined() -> Iterator[None]:
         yield
         return
     _start_group()
+    if not is_main():  # it would repeat rank 0's notes on the data
+        logging.getLogger("edgefuse.harness.data").setLevel(logging.ERROR)
     heartbeat = _Heartbeat()
     try:
         yield
