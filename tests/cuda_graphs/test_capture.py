@@ -190,3 +190,5 @@ class TestOnAGpu:
 def test_a_warmup_is_required():
     with pytest.raises(ValueError, match="warmup is 0"):
         ef.capture(lambda: None, warmup=0)
+    with pytest.raises(TypeError, match="must be a function, not Tensor"):
+        ef.capture(torch.zeros(()))

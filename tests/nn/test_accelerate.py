@@ -196,6 +196,25 @@ def test_report_says_what_was_converted_and_what_was_left():
 def test_needs_a_module():
     with pytest.raises(TypeError, match=r"torch\.nn\.Module or a function, got list"):
         ef.accelerate([pyg.GCNConv(2, 2)])
+    with pytest.raises(TypeError, match=r"pass an instance, as in GCNConv\(\.\.\.\)"):
+        ef.accelerate(pyg.GCNConv)
+
+
+def test_the_report_of_a_compiled_model_does_not_claim_pyg():
+    layer = ef.accelerate(pyg.LEConv(2, 2))
+    compiled = torch.compile(layer, backend="eager")
+    assert ef.fusion_report(compiled)["_orig_mod"].startswith("unknown: a compiled call")
+    layer(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]]))
+    assert ef.fusion_report(compiled) == {"_orig_mod": "fused"}
+
+
+def test_a_layer_of_the_compiler_says_what_to_pass_for_a_graph():
+    layer, x = ef.accelerate(pyg.LEConv(2, 2)), torch.randn(3, 2)
+    edges = torch.tensor([[0, 1], [1, 2]])
+    graph = ef.Graph.from_edge_index(edges, 3)
+    with pytest.raises(TypeError, match=r"LEConv takes an edge_index.*torch\.stack\(graph\.endp"):
+        layer(x, graph)
+    torch.testing.assert_close(layer(x, torch.stack(graph.endpoints())), layer(x, edges))
 
 
 @pytest.mark.parametrize("optimize", [False, True])

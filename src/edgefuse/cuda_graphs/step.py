@@ -62,6 +62,8 @@ def capture(
     >>> step = ef.capture(lambda x: ef.aggregate(graph, x).sum())
     >>> totals = [step(x) for _ in range(5)]
     """
+    if not callable(step):
+        raise TypeError(f"step must be a function, not {type(step).__name__}; pass it uncalled")
     if not isinstance(warmup, int) or warmup < 1:
         raise ValueError(f"warmup is {warmup!r}, but must be 1 or more: a first step creates state")
     if not torch.cuda.is_available():

@@ -25,6 +25,7 @@ from edgefuse.nn._watched import (
 Model = TypeVar("Model", bound=Callable[..., Any])
 _PLAIN_REPLACEMENTS: Any = {pyg.HeteroConv: HeteroConv, pyg.HeteroLinear: HeteroLinear}
 _NOT_CALLED = "PyG: not called yet"
+_ONLY_COMPILED = "unknown: a compiled call leaves no report, so call the uncompiled model once"
 
 
 def accelerate(model: Model, *, optimize: bool = False) -> Model:
@@ -45,7 +46,9 @@ def accelerate(model: Model, *, optimize: bool = False) -> Model:
     {'convs.0': 'fused', 'convs.1': 'fused'}
     """
     if not isinstance(model, Module):
-        if not callable(model) or isinstance(model, type):
+        if isinstance(model, type):
+            raise TypeError(f"model is a class; pass an instance, as in {model.__name__}(...)")
+        if not callable(model):
             raise TypeError(
                 f"model must be a torch.nn.Module or a function, got {type(model).__name__}"
             )
@@ -115,11 +118,9 @@ def fusion_report(model: Callable[..., Any]) -> dict[str, str]:
         elif isinstance(module, MessagePassing) or (
             _can_be_watched(module) and _scatters_itself(module)
         ):
-            before = (
-                _NOT_CALLED
-                if is_watched(module)
-                else "PyG: not converted; call edgefuse.accelerate"
-            )
+            before = _ONLY_COMPILED if "_orig_mod" in name.split(".") else _NOT_CALLED
+            if not is_watched(module):
+                before = "PyG: not converted; call edgefuse.accelerate"
             report[name] = str(REPORTS.get(module, before))
     return report
 

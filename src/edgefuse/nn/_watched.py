@@ -19,6 +19,7 @@ from torch_geometric.nn import MessagePassing
 
 from edgefuse.compiler.trace.report import Report
 from edgefuse.compiler.trace.watch import watch_compiled_graph, watched
+from edgefuse.graph import Graph
 from edgefuse.nn._scripting import swap_class_while_scripting
 
 __all__ = ["is_watched"]  # see _base.py
@@ -157,6 +158,11 @@ def _message_passing_methods(original: Any) -> dict[str, Any]:
     def check_input(self: MessagePassing, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # `forward` may have broken the graph before
             watch_compiled_graph()
+        if isinstance(args[0], Graph):
+            raise TypeError(
+                f"{original.__name__} takes an edge_index; an edgefuse.Graph is for the operations "
+                "and the layers of edgefuse.nn. Pass torch.stack(graph.endpoints())"
+            )
         return original._check_input(self, *args)
 
     def aggregate(
