@@ -155,6 +155,8 @@ def check_refusals():
         build(ef.nn, "SAGEConv", aggr="std")(x, graph)
     with pytest.raises(NotImplementedError, match="target_to_source"):
         build(ef.nn, "GCNConv", flow="target_to_source")(x, graph)
+    with pytest.raises(TypeError, match=r"a PartitionedGraph is for .* of edgefuse\.nn$"):
+        ef.accelerate(pyg.LEConv(WIDTH, WIDTH))(x, graph)
 
 
 def test_what_would_go_to_pyg_is_refused(two_ranks):

@@ -21,6 +21,7 @@ from edgefuse.compiler.trace.report import Report
 from edgefuse.compiler.trace.watch import watch_compiled_graph, watched
 from edgefuse.graph import Graph
 from edgefuse.nn._scripting import swap_class_while_scripting
+from edgefuse.ops.graph_part import GraphPart
 
 __all__ = ["is_watched"]  # see _base.py
 
@@ -159,10 +160,7 @@ def _message_passing_methods(original: Any) -> dict[str, Any]:
         if torch.compiler.is_dynamo_compiling():  # `forward` may have broken the graph before
             watch_compiled_graph()
         if isinstance(args[0], Graph):
-            raise TypeError(
-                f"{original.__name__} takes an edge_index; an edgefuse.Graph is for the operations "
-                "and the layers of edgefuse.nn. Pass torch.stack(graph.endpoints())"
-            )
+            raise _graph_error(original.__name__, args[0])
         return original._check_input(self, *args)
 
     def aggregate(
@@ -181,6 +179,15 @@ def _message_passing_methods(original: Any) -> dict[str, Any]:
     if original.aggregate is MessagePassing.aggregate:
         methods["aggregate"] = functools.wraps(original.aggregate)(_with_own_code(aggregate))
     return methods
+
+
+def _graph_error(layer: str, graph: Graph) -> TypeError:
+    # A part's own edges would give a result, but without the rows of the other ranks.
+    remedy = "" if isinstance(graph, GraphPart) else ". Pass torch.stack(graph.endpoints())"
+    return TypeError(
+        f"{layer} takes an edge_index; a {type(graph).__name__} is for edgefuse's operations and "
+        f"the layers of edgefuse.nn{remedy}"
+    )
 
 
 def _new(original: Any, optimize: bool) -> Module:
