@@ -1,15 +1,19 @@
-"""The API reference is current, and every link between pages leads somewhere."""
+"""The API reference is current, every link leads somewhere, and every command's flags exist."""
 
+import importlib
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
 import edgefuse as ef
+from edgefuse.harness.cli.command import Parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/**/*.md")])
+PATTERNS = ("*.md", "docs/*.md", "examples/*.md", "benchmarks/**/*.md")
+PAGES = sorted(page for pattern in PATTERNS for page in ROOT.glob(pattern))
 REFERENCE = (ROOT / "docs/api.md").read_text()
 
 
@@ -48,3 +52,18 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_examples_are_listed():
+    listing = (ROOT / "examples/README.md").read_text()
+    assert [each for each in ROOT.glob("examples/*.py") if f"({each.name})" not in listing] == []
+
+
+def test_the_commands_take_the_flags_that_the_pages_give_them(monkeypatch):
+    monkeypatch.setattr(Parser, "run", lambda parser, body, argv: parser.parse(argv))
+    blocks = re.findall(r"(?ms)^```sh\n(.*?)^```", "".join(page.read_text() for page in PAGES))
+    calls = re.findall(r"(?m)^(?:torchrun .*)?gnn-(\w+)(.*)", "".join(blocks).replace("\\\n", ""))
+    assert len(calls) > 40
+    for name, flags in calls:
+        command = importlib.import_module(f"edgefuse.harness.cli.{name}")
+        assert command.main(shlex.split(flags, comments=True))

@@ -2,6 +2,7 @@
 
 Each pair of a type and a destination that has an edge gets a row. The rows of one type are padded
 to whole tiles of equal height, so a matrix is gathered for each tile and not for each edge.
+`HGTConv` and `GATConv` make their rows for the sources instead, and then attend.
 """
 
 from collections.abc import Callable, Hashable, Sequence
