@@ -3,8 +3,10 @@
 A parser has the parameters of the function that it reads. It gives None for a use of another kind.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +19,8 @@ from edgefuse.context import is_cuda
 _SIZES = frozenset([int, torch.SymInt])
 
 
-class Gather(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Gather:
     table: Tensor
     dim: int
     ids: Tensor
@@ -25,7 +28,8 @@ class Gather(NamedTuple):
     wraps: bool = False
 
 
-class Scatter(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Scatter:
     start: Tensor
     dim: int
     ids: Tensor
@@ -35,8 +39,9 @@ class Scatter(NamedTuple):
     wraps: bool = False
 
 
-class Fill(NamedTuple):
-    shape: Sequence[Any]
+@dataclasses.dataclass(slots=True)
+class Fill:
+    shape: tuple[Any, ...]
     value: float
     dtype: torch.dtype
     device: torch.device
@@ -45,21 +50,24 @@ class Fill(NamedTuple):
         return torch.full(self.shape, self.value, dtype=self.dtype, device=self.device)
 
 
-class Dropout(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Dropout:
     x: Tensor
     probability: float
     is_training: bool
     is_in_place: bool
 
 
-class RepeatedIds(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class RepeatedIds:
     """A copy of `ids.expand(shape)`."""
 
     ids: Tensor
     shape: Sequence[Any]
 
 
-class Respelled(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Respelled:
     """The same call, in terms that the recorder can follow."""
 
     func: Callable[..., Any]
@@ -68,7 +76,7 @@ class Respelled(NamedTuple):
 
 
 def _unpacked(sizes: Any) -> Any:
-    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
+    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)) else sizes
 
 
 def _is_vector(index: Any) -> bool:
@@ -79,16 +87,30 @@ def _is_vector(index: Any) -> bool:
 
 def _is_broadcast(index: Tensor, like: Tensor, dim: int) -> bool:
     """Whether it is a vector along `dim`, expanded to the features of `like`."""
-    if index.dtype != torch.int64 or index.layout is not torch.strided or not _is_axis(dim, like):
+    if index.dtype is not torch.int64 or index.layout is not torch.strided or type(dim) is not int:
         return False
-    shape, wanted, strides = labels(index.shape), labels(like.shape), labels(index.stride())
-    return len(shape) == len(wanted) and all(
-        k == dim % len(shape) or (size == wanted[k] and (strides[k] == 0 or size == 1))
-        for k, size in enumerate(shape)
+    try:
+        return _repeats_along(dim, index.shape, index.stride(), like.shape)
+    except TypeError:  # symbolic sizes cannot be keys
+        return _repeats_along(dim, *map(labels, (index.shape, index.stride(), like.shape)))
+
+
+@functools.lru_cache(maxsize=256)
+def _repeats_along(dim: int, shape: Any, strides: Any, wanted: Any) -> bool:
+    rank = len(shape)
+    return (
+        rank == len(wanted)
+        and -rank <= dim < rank
+        and all(
+            k == dim % rank or (size == wanted[k] and (strides[k] == 0 or size == 1))
+            for k, size in enumerate(shape)
+        )
     )
 
 
 def _unrepeated(index: Tensor) -> Any:
+    if type(index) is not Deferred:
+        return index
     value = pending_value(index)
     if value is None or value.step.rule != (RepeatedIds,):
         return index
@@ -96,7 +118,7 @@ def _unrepeated(index: Tensor) -> Any:
 
 
 def _is_axis(dim: Any, tensor: Tensor) -> bool:
-    return isinstance(dim, int) and -tensor.dim() <= dim < tensor.dim()
+    return isinstance(dim, int) and -(rank := tensor.dim()) <= dim < rank
 
 
 def _index_select(input: Tensor, dim: int, index: Tensor) -> Gather | None:

@@ -28,6 +28,8 @@ def labels(sizes: Sequence[Any]) -> Sequence[Any]:
 
 def widths(sizes: Sequence[Any]) -> tuple[int, ...]:
     """A kernel is built for them. Dynamo guards on each, but a replay knows that it will change."""
+    if _INTEGER.issuperset(map(type, sizes)):
+        return tuple(sizes)
     if is_tracing_for_replay() and not _INTEGER.issuperset(map(type, labels(sizes))):
         raise UnsupportedError("a number of features that changes")
     return tuple(map(int, sizes))
@@ -56,6 +58,8 @@ class Ids:
 
     def __init__(self, tensor: Tensor) -> None:
         self.hold(tensor)
+        self.length = tensor.shape[0]
+        self.label = label(self.length)
         self.wraps = True
         """Whether all its uses are by indexing, where a negative id counts from the end."""
         self.graphs: dict[Hashable, Graph] = {}

@@ -24,37 +24,43 @@ from edgefuse.compiler.trace.recording import Recording
 from edgefuse.compiler.trace.values import Step, Value
 
 
-def link(value: Value) -> Tensor:
-    """Gives `value` a new anchor. It leads to the real tensors and live values behind it."""
-    step, behind = value.step, {}
-    for operand, _, _ in step.operands:
-        for each in (*operand.frontier, operand) if operand.requires_grad else ():
-            if each.tensor is not None:
-                behind[each] = each.tensor
-            elif each.anchor is not None and each.handle() is not None:
-                behind[each] = each.anchor
-    value.frontier = frontier = list(behind)
-    zeros = (0,) * len(value.shape)
-    anchor = torch.empty_strided(value.shape, zeros, dtype=step.dtype, device=value.device)
-    torch._C._set_throw_on_mutable_data_ptr(anchor)
-    value.anchor = _apply_anchor([step, value.axis, frontier, anchor], *behind.values())
+def link(value: Value, blank: Tensor) -> Tensor:
+    """Gives `value` a new anchor like `blank`, which leads to real tensors and live values."""
+    frontier = {}
+    for operand, _, _ in value.step.operands:
+        if operand.requires_grad:
+            for each in (*operand.frontier, operand):
+                if each.tensor is not None:
+                    frontier[each] = each.tensor
+                elif each.anchor is not None and each.handle() is not None:
+                    frontier[each] = each.anchor
+    value.frontier = list(frontier)
+    value.anchor = _apply_anchor([value.step, value.frontier, blank.data], *frontier.values())
     return value.anchor
+
+
+def new_blank(value: Value) -> Tensor:
+    """A tensor of its shape that has no data. Anchors share one, which spares an allocation."""
+    form, zeros = value.step.form, (0,) * len(value.shape)
+    blank = torch.empty_strided(value.shape, zeros, dtype=form.dtype, device=form.device)
+    torch._C._set_throw_on_mutable_data_ptr(blank)
+    return blank
 
 
 def detour(outputs: Sequence[Value], inputs: Sequence[Value], taps: Sequence[Value]) -> Any:
     """For a kernel that takes `inputs` and then the anchors of `taps`."""
-    steps, axes = [each.step for each in outputs], [each.axis for each in outputs]
-    return functools.partial(_through_taps, [steps, axes, [*inputs, *taps], taps])
+    steps = [each.step for each in outputs]
+    return functools.partial(_through_taps, [steps, [*inputs, *taps], taps])
 
 
 def _through_taps(held: list[Any], cotangents: Sequence[Tensor | None]) -> Gradients | None:
     if not held:
         return None
-    steps, axes, frontier, taps = held
+    steps, frontier, taps = held
     _forget_after_last_use(held)
     if all(tap.tensor is None for tap in taps):
         return None
-    return _gradients(steps, axes, cotangents, frontier)
+    return _gradients(steps, cotangents, frontier)
 
 
 class _Anchor(torch.autograd.Function):
@@ -73,9 +79,9 @@ class _Anchor(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through the graph a second time; specify retain_graph=True"
             )
-        step, axis, frontier = ctx.held
+        step, frontier = ctx.held
         _forget_after_last_use(ctx.held)
-        return (None, *_gradients([step], [axis], [cotangent], frontier))
+        return (None, *_gradients([step], [cotangent], frontier))
 
 
 # Past the checks for `torch.func`, under which nothing is put off. It runs for every step.
@@ -88,10 +94,7 @@ def _forget_after_last_use(held: list[Any]) -> None:
 
 
 def _gradients(
-    steps: Sequence[Step],
-    axes: Sequence[int],
-    cotangents: Sequence[Tensor | None],
-    frontier: Sequence[Value],
+    steps: Sequence[Step], cotangents: Sequence[Tensor | None], frontier: Sequence[Value]
 ) -> Gradients:
     """Of each value of `frontier` that is real by now. The way to it is computed again."""
 
@@ -102,7 +105,7 @@ def _gradients(
     graphs: list[Any] = [ids.graphs.get(label(size)) for ids, size in recording.ids]
     graphs = graphs_of(recording.ids, optimize=False) if None in graphs else graphs
     program = recording.program(is_trained=True)
-    call = Invocation(program, graphs, recording.scalars, (), [*recording.axes, *axes])
+    call = Invocation(program, graphs, recording.scalars, (), recording.axes)
     tensors = recording.tensors()
     found = differentiate(call, tensors, [each.shape for each in tensors], cotangents)
     by_value: dict[Value, Tensor] = {}

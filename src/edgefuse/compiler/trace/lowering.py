@@ -6,14 +6,14 @@ arguments, and applies type promotion and autocast.
 A signature is made of tuples, each led by a type:
 
     (list | tuple | slice, *items)
-    (Operand, *its fields)
-    (Number, *its fields)
     (type, value)  for a literal, since 1, 1.0 and True are equal keys
+
+Their other items are a `Form` for a tensor, and `int` or `float` for a number whose value comes at
+launch. Both are counted in the order in which they occur.
 """
 
 import functools
 import logging
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,42 +28,20 @@ from edgefuse.compiler.trace import rules
 from edgefuse.compiler.trace.aten import ROWS, Restater, row_shape, rows_axis
 from edgefuse.compiler.trace.formulas import UnsupportedError
 from edgefuse.compiler.trace.ids import storage_of
+from edgefuse.compiler.trace.values import Form, form_of
 
 _READABLE = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
     *(torch.bool, torch.uint8, torch.int32, torch.int64),
 )
-
-
-class Operand(NamedTuple):
-    """A tensor in a signature."""
-
-    slot: int
-    axis: int | None
-    """The dimension of its rows, if it has any."""
-    features: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class Number(NamedTuple):
-    """A Python number in a signature, whose value comes at launch."""
-
-    slot: int
-    kind: type
-
-    @property
-    def marker(self) -> float:
-        """An unlikely value to trace with, by which it is found again."""
-        return self.kind(7919.125 + 2 * self.slot)
+_FIRST_MARKER = 7919.125
+"""Numbers are traced with unlikely values, by which they are found again."""
 
 
 class Result(NamedTuple):
     rule: tuple[Any, Node]
     """With its formula, in terms of `operand` and `number` leaves."""
-    features: tuple[int, ...]
-    axis: int
-    size: int
-    dtype: torch.dtype
+    form: Form
     aliases: bool
     """Whether it may share the memory of the first operand."""
     is_differentiable: bool
@@ -83,31 +61,32 @@ class Lowered:
         self.aliases = any(result.aliases for result in results)
         nodes = ir.ordered(result.rule[1] for result in results)
         self.has_product = any(node.op in ir.PRODUCTS for node in nodes)
+        is_special = container or is_in_place or self.aliases or self.has_product
+        self.is_arithmetic = not is_special
+        """Whether it just gives one new value, as most calls do."""
 
 
 def thaw_call(args: Any, kwargs: Any, leaf: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
     """The arguments that a signature stands for."""
-    named = dict(zip(kwargs[0], _thaw(leaf, kwargs[1]), strict=True)) if kwargs else {}
-    return _thaw(leaf, args), named
+    positional = _thaw(leaf, args)
+    return positional, dict(zip(kwargs[0], _thaw(leaf, kwargs[1]), strict=True)) if kwargs else {}
 
 
 def _thaw(leaf: Callable[[Any], Any], arg: Any) -> Any:
-    if arg[0] not in (list, tuple, slice):
+    if type(arg) is not tuple or arg[0] not in (list, tuple, slice):
         return leaf(arg)
     items = [_thaw(leaf, each) for each in arg[1:]]
     return slice(*items) if arg[0] is slice else arg[0](items)
 
 
 @functools.lru_cache(maxsize=4096)
-def lower(
-    function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device, *casting: Any
-) -> Lowered | str:
+def lower(function: Callable[..., Any], args: Any, kwargs: Any, *casting: Any) -> Lowered | str:
     """Or why not. `casting` is the present autocast and default dtypes, which shape the answer."""
     log = logging.getLogger(fake_tensor.__name__)  # it prints the errors of bad arguments
     was_disabled, log.disabled = log.disabled, True
     try:
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-            return _trace(function, args, kwargs, device)
+            return _trace(function, args, kwargs)
     except UnsupportedError as error:
         return str(error)
     except Exception:  # the call as written will raise it, if it is an error there too
@@ -116,28 +95,30 @@ def lower(
         log.disabled = was_disabled
 
 
-def _trace(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device) -> Lowered:
+def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Lowered:
     restater = Restater()
-    operands: dict[int, Tensor] = {}
+    operands: list[Tensor] = []
+    forms: list[Form] = []
     markers: dict[float, int] = {}
 
     def leaf(frozen: Any) -> Any:
-        if frozen[0] is Number:
-            number = Number(*frozen[1:])
-            markers[number.marker] = number.slot
-            return number.marker
-        if frozen[0] is not Operand:
+        if type(frozen) is tuple:
             return frozen[1]
-        slot, axis, features, dtype = Operand(*frozen[1:])
-        if slot not in operands:
-            shape = features if axis is None else (*features[:axis], ROWS, *features[axis:])
-            tensor = operands[slot] = torch.empty(shape, dtype=dtype, device=device)
-            if dtype not in _READABLE:
-                raise UnsupportedError(f"an operand of {dtype}")
-            if rows_axis(tensor) != axis or 0 in row_shape(tensor):
-                raise UnsupportedError(f"an operand of shape {list(features)}")
-            restater.nodes[tensor] = ir.make("operand", (), slot, math.prod(features))
-        return operands[slot]
+        if type(frozen) is not Form:
+            marker = frozen(_FIRST_MARKER + 2 * len(markers))
+            markers[marker] = len(markers)
+            return marker
+        features, axis = frozen.features, frozen.axis
+        shape = features if axis is None else (*features[:axis], ROWS, *features[axis:])
+        tensor = torch.empty(shape, dtype=frozen.dtype, device=frozen.device)
+        if frozen.dtype not in _READABLE:
+            raise UnsupportedError(f"an operand of {frozen.dtype}")
+        if rows_axis(tensor) != axis or 0 in row_shape(tensor):
+            raise UnsupportedError(f"an operand of shape {list(features)}")
+        restater.nodes[tensor] = ir.make("operand", (), len(operands), frozen.size)
+        operands.append(tensor)
+        forms.append(frozen)
+        return tensor
 
     with fake_tensor.FakeTensorMode():
         positional, named = thaw_call(args, kwargs, leaf)
@@ -159,18 +140,17 @@ def _trace(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.d
         if len({node.attr for node in numbers}) < len(markers):
             raise UnsupportedError("a number that is not used as it is")
         aliased = [
-            slot for slot, each in operands.items() if storage_of(each) == storage_of(tensor)
+            slot for slot, each in enumerate(operands) if storage_of(each) == storage_of(tensor)
         ]
         if any(aliased):
             raise UnsupportedError("a view of a later argument")
         (node,) = ir.substitute(nodes[-1:], numbers)
         features = (*tensor.shape[:axis], *tensor.shape[axis + 1 :])
-        rule, is_differentiable = (rules.lowered, node), node.op != "detach"
-        return Result(
-            rule, features, axis, node.size, tensor.dtype, bool(aliased), is_differentiable
-        )
+        form = form_of(features, axis, tensor.dtype, forms[0].device)
+        is_differentiable = node.op != "detach" and tensor.dtype.is_floating_point
+        return Result((rules.lowered, node), form, bool(aliased), is_differentiable)
 
-    written = [slot for slot, each in operands.items() if any(each is w for w in restater.written)]
+    written = [k for k, each in enumerate(operands) if any(each is w for w in restater.written)]
     if written and (written != [0] or returned is not operands[0]):
         raise UnsupportedError("a write to an argument")
     if isinstance(returned, list | tuple):

@@ -1,12 +1,15 @@
 """What a running model has put off, and the choice of what to compute when something is needed."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
+from torch._C import _are_functorch_transforms_active, _is_fwd_grad_enabled
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,7 +22,8 @@ from edgefuse.compiler.trace import links
 from edgefuse.compiler.trace.deferred import Deferred
 from edgefuse.compiler.trace.ids import Ids, graphs_of, hint, label, storage_of, version_of
 from edgefuse.compiler.trace.recording import Recording, upstream
-from edgefuse.compiler.trace.values import NO_ROWS, Step, Value
+from edgefuse.compiler.trace.report import Report
+from edgefuse.compiler.trace.values import Form, Rows, Step, Use, Value
 from edgefuse.context import is_tracing
 from edgefuse.graph import Graph
 
@@ -32,6 +36,7 @@ class Launch(NamedTuple):
 
 
 _WIDEST_USUAL_VALUE = 64 * 64
+_serials = itertools.count()
 LISTENERS: list[Callable[[Launch], None]] = []
 
 
@@ -46,16 +51,20 @@ class AutogradState(NamedTuple):
 
     @classmethod
     def now(cls) -> "AutogradState":
-        return cls._make(_autograd_state())
+        return cls._make(autograd_state())
 
     def holds(self) -> bool:
-        return _autograd_state() == self
+        return autograd_state() == self
 
 
-def _autograd_state() -> tuple[Any, bool, bool, bool]:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return hooks, torch.is_inference_mode_enabled(), is_transformed, torch._C._is_fwd_grad_enabled()
+def autograd_state() -> tuple[Any, bool, bool, bool]:
+    """The fields of an `AutogradState`. It runs for every call that may be put off."""
+    return (
+        _top_saved_tensors_default_hooks(True),
+        is_inference_mode_enabled(),
+        forward_ad._current_level >= 0 or _are_functorch_transforms_active(),
+        _is_fwd_grad_enabled(),
+    )
 
 
 class Pending:
@@ -65,6 +74,8 @@ class Pending:
         self.state = AutogradState.now()
         self.is_traced = is_tracing()
         self.has_begun = self.has_products = False
+        self.reports: tuple[Report, ...] = ()
+        """Of the layers that are running."""
         self.ids: dict[Hashable, Ids] = {}
         self.edge_counts: set[Hashable] = set()
         """Of large graphs. A tensor with that many rows is taken for a per-edge input."""
@@ -74,6 +85,8 @@ class Pending:
         self._arguments = [each for each in arguments if type(each) is Tensor]
         self._optimize = optimize
         self._values: list[weakref.ref[Value]] = []
+        self._blanks: dict[tuple[Form, Hashable], Tensor] = {}
+        """For anchors, by their form and their number of rows."""
         self._real: dict[int, weakref.ref[Value]] = {}
         """By the tensor's `id`."""
         self._saved: list[tuple[int, Any, int]] = []
@@ -88,7 +101,7 @@ class Pending:
         values = [
             value
             for ref in self._values
-            if (value := ref()) and value.tensor is None and value.handle() is not None
+            if (value := ref()) and value.handle() is not None and value.tensor is None
         ]
         self._values = list(map(weakref.ref, values))
         return values
@@ -114,18 +127,29 @@ class Pending:
 
     def defer(
         self,
-        step: Step,
-        features: tuple[Any, ...],
-        axis: int,
-        device: torch.device,
+        rule: Any,
+        operands: Sequence[Use],
+        rows: Rows,
+        form: Form,
         onto: Any = None,
+        is_differentiable: bool = True,
+        shape: tuple[Any, ...] | None = None,
     ) -> Deferred:
-        """A handle for the result of `step`. With `onto`, that handle stands for it from now on."""
-        value, self.has_begun = Value(), True
-        value.step, value.owner, value.requires_grad = step, self, step.requires_grad
-        value.features, value.axis, value.device = features, axis, device
-        rows = () if step.rows is NO_ROWS else (step.rows.length,)
-        value.shape = features[:axis] + rows + features[axis:] if axis else rows + features
+        """A handle for a new step's result. With `onto`, that handle stands for it from now on.
+
+        Only a step that has no rows needs a `shape`.
+        """
+        requires_grad = is_cut = False
+        for use in operands:
+            if use[0].requires_grad:
+                requires_grad = is_differentiable and torch.is_grad_enabled()
+                is_cut = not requires_grad
+                break
+        if shape is None:
+            features, axis, length = form.features, form.axis, (rows.length,)
+            shape = features[:axis] + length + features[axis:] if axis else length + features
+        step = Step(rule, operands, rows, form, requires_grad, is_cut, self.reports, next(_serials))
+        value, self.has_begun = Value(requires_grad, step, self, shape), True
         self._values.append(weakref.ref(value))
         if onto is None:
             handle = self._new_handle(value)
@@ -136,20 +160,23 @@ class Pending:
         return handle
 
     def _new_handle(self, value: Value) -> Any:
+        form = value.step.form
         if not value.requires_grad or self.is_traced:
             handle = Tensor._make_wrapper_subclass(
                 Deferred,
                 value.shape,
-                dtype=value.step.dtype,
-                device=value.device,
+                dtype=form.dtype,
+                device=form.device,
                 requires_grad=value.requires_grad,
             )
             torch._C._set_throw_on_mutable_data_ptr(handle)
             return handle
-        if not torch._C._len_torch_dispatch_stack():
-            return links.link(value).as_subclass(Deferred)
-        with _disable_current_modes():  # an anchor would look like a large tensor
-            return links.link(value).as_subclass(Deferred)
+        if torch._C._len_torch_dispatch_stack():
+            with _disable_current_modes():  # an anchor would look like a large tensor
+                return links.link(value, links.new_blank(value)).as_subclass(Deferred)
+        if (blank := self._blanks.get(key := (form, value.step.rows.label))) is None:
+            blank = self._blanks[key] = links.new_blank(value)
+        return links.link(value, blank).as_subclass(Deferred)
 
     def protect(self, tensor: Tensor) -> None:
         """Call it before `tensor` is written to. What has yet to be read from it is copied."""
@@ -191,6 +218,7 @@ class Pending:
             ]
             self.compute([first, *others])
         self.ids.clear()
+        self._blanks.clear()
         self._saved.clear()
         self._arguments = []
 
@@ -256,7 +284,7 @@ class Pending:
             if each in inner and each.step.rows.kind is EDGE:
                 steps = [each.step, *(behind.step for behind in upstream([each.step]))]
                 if any(step.product_at for step in steps) and (
-                    each.is_tapped or _widest_input(steps) >= each.step.size
+                    each.is_tapped or _widest_input(steps) >= each.step.form.size
                 ):
                     return each
         return None
@@ -297,8 +325,9 @@ class Pending:
             tap.is_tapped = True
         detour = links.detour(values, [use[0] for use in recording.inputs], taps) if taps else None
         shapes = [value.shape for value in values]
-        axes = recording.axes + [value.axis for value in values]
-        call = autograd.Invocation(program, graphs, recording.scalars, shapes, axes, detour)
+        call = autograd.Invocation(
+            program, graphs, recording.scalars, shapes, recording.axes, detour
+        )
         saved = program.saved_inputs if is_trained and not self.is_traced else []
         with torch.set_grad_enabled(is_trained):
             for slot in saved:

@@ -13,15 +13,16 @@ from edgefuse.compiler import algebra, ir
 from edgefuse.compiler.codegen.blocks import needs_blocks
 from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.launch_chain import chip_of
-from edgefuse.compiler.ir import SHARED, TABLE, Kind, Node
+from edgefuse.compiler.ir import TABLE, Kind, Node
 from edgefuse.compiler.program import Program
+from edgefuse.compiler.trace import rules
 from edgefuse.compiler.trace.ids import Ids, hint, is_dense, label, version_of
 from edgefuse.compiler.trace.rules import Site
 from edgefuse.compiler.trace.values import Step, Use, Value
 
 _MOST_ROWS_PER_EDGE = 2
 """For a product to move from the edges to the nodes."""
-_SERIAL = attrgetter("serial")
+_SERIAL, _STEP = attrgetter("serial"), attrgetter("step")
 Values = dict[Value, None]
 
 
@@ -31,8 +32,7 @@ def upstream(outputs: Sequence[Step], is_input: Callable[[Value], bool] | None =
     waiting = list(outputs)
     for step in waiting:
         for value, _, _ in step.operands:
-            is_inner = not is_input(value) if is_input else value.tensor is None
-            if is_inner and value not in found:
+            if (not is_input(value) if is_input else value.tensor is None) and value not in found:
                 found[value] = None
                 waiting.append(value.step)
     return found
@@ -45,27 +45,21 @@ class Recording:
         self, outputs: Sequence[Step], is_input: Callable[[Value], bool] | None = None
     ) -> None:
         self.inner = upstream(outputs, is_input)
-        steps = {*outputs, *[value.step for value in self.inner]}
-        self.steps = [step for step in sorted(steps, key=_SERIAL) if step.operands]
-        """Fills are left out: each use of one is a constant."""
+        self.steps = sorted({*outputs, *map(_STEP, self.inner)}, key=_SERIAL)
         self.inputs: list[Use] = []
         self.ids: list[tuple[Ids, Any]] = []
         self.scalars: list[float] = []
         self._entries: list[tuple[Any, ...]] = []
         self._places: dict[Hashable, int] = {}
         self._slots: dict[Hashable, int] = {}
-        for step in self.steps:
-            self._add(step)
-        self._outputs = tuple([(self._places[step], step.dtype) for step in outputs])
+        self._add_steps()
+        self._outputs = tuple([(self._places[step], step.form.dtype) for step in outputs])
         if not self.ids and (edges := outputs[0].rows.edges):
             self._slot(*edges)
-
-    @property
-    def axes(self) -> list[int]:
-        return [axis for _, _, axis in self.inputs]
+        self.axes = [axis for _, _, axis in self.inputs] + [step.axis for step in outputs]
 
     def program(self, is_trained: bool) -> Program:
-        num_edges = self.ids[0][0].tensor.shape[0]
+        num_edges = self.ids[0][0].length
         dense = [is_dense(size, num_edges, _MOST_ROWS_PER_EDGE) for _, size in self.ids]
         trained = [is_trained and value.requires_grad for value, _, _ in self.inputs]
         device, allows_tf32 = self.ids[0][0].tensor.device, algebra.allows_tf32()
@@ -87,14 +81,16 @@ class Recording:
 
     def report(self, program: Program) -> None:
         for step in self.steps:
-            for report in step.reports:
-                report.is_fused |= step.ids is not None
-                if step.product_at and program.stores_products:
+            if step.ids:
+                for report in step.reports:
+                    report.is_fused = True
+            elif step.product_at and program.stores_products:
+                for report in step.reports:
                     report.obstacles[f"a matrix product on edges at {step.product_at}"] = None
 
     def bytes_per_edge(self) -> int:
         return sum(
-            step.size * step.dtype.itemsize
+            step.form.size * step.form.dtype.itemsize
             for step in self.steps
             if step.rows.kind is Kind.EDGE and (step.ids or not step.as_written)  # not a view
         )
@@ -105,19 +101,31 @@ class Recording:
             self.ids.append((ids, size))
         return slot
 
-    def _add(self, step: Step) -> None:
-        rows, places, operands = step.rows, self._places, []
-        ids = step.ids or (rows.edges if rows.ids else None)
-        span = self._slot(*ids) if ids else None
-        for use in step.operands:
-            value, kind, _ = use
-            own_span = span if kind is TABLE else None
-            place = places.get(value.step if value in self.inner else use)
-            operands.append((self._leaf(use, own_span) if place is None else place, kind, own_span))
-        site = (tuple(operands), span, len(self.scalars), step.size)
-        places[step] = len(self._entries)
-        self._entries.append((step.rule, site, step.dtype, rows.kind, step.is_cut))
-        self.scalars += step.scalars
+    def _add_steps(self) -> None:
+        """Fills are left out: each use of one is a constant."""
+        inner, places, entries = self.inner, self._places, self._entries
+        for step in self.steps:
+            if not step.operands:
+                continue
+            rows = step.rows
+            ids = step.ids or (rows.ids and rows.edges)
+            span = self._slot(*ids) if ids else None
+            form = step.form
+            entry = [
+                step.rule,
+                form.size,
+                form.dtype,
+                rows.kind,
+                step.is_cut,
+                span,
+                len(self.scalars),
+            ]
+            for use in step.operands:
+                place = places.get(use[0].step if use[0] in inner else use)
+                entry += (self._leaf(use, span) if place is None else place, use[1])
+            places[step] = len(entries)
+            entries.append(tuple(entry))
+            self.scalars += step.scalars
 
     def _leaf(self, use: Use, span: int | None) -> int:
         value, kind, axis = use
@@ -127,9 +135,11 @@ class Recording:
             del shape[axis]
         size, place = math.prod(map(int, shape)), len(self._entries)
         if is_fill:
-            self._entries.append((value.step.rule, ((), None, 0, size), None, SHARED, False))
+            self._entries.append((value.step.rule, size))
         else:
-            self._entries.append((len(self.inputs), size, value.tensor.dtype, kind, span))  # type: ignore[union-attr]
+            self._entries.append(
+                (len(self.inputs), size, value.tensor.dtype, kind, span if kind is TABLE else None)
+            )  # type: ignore[union-attr]
             self._places[use] = place
             self.inputs.append(use)
         return place
@@ -147,11 +157,18 @@ def _build(
             inputs.append(ir.input_(*entry))
             nodes.append(inputs[-1])
             continue
-        (rule, *constants), (places, span, *rest), dtype, kind, is_cut = entry
-        operands = [ir.spread(nodes[place], *rows) for place, *rows in places]
-        node = rule(Site(operands, span, *rest), *constants)
+        (rule, *constants), *rest = entry
+        if rule is rules.fill:
+            nodes.append(rule(Site([], 0, 0, *rest), *constants))
+            continue
+        size, dtype, kind, is_cut, span, first_scalar, *uses = rest
+        operands = [
+            ir.spread(nodes[place], rows, span if rows is TABLE else None)
+            for place, rows in zip(uses[::2], uses[1::2], strict=True)
+        ]
+        node = rule(Site(operands, span, first_scalar, size), *constants)
         node = ir.detach(node) if is_cut else node
-        nodes.append(ir.spread(node, kind, span if kind is Kind.TABLE else None))
+        nodes.append(ir.spread(node, kind, span if kind is TABLE else None))
         real = torch.float64 if dtype == torch.float64 else real
     dense_ids = [slot for slot, is_dense in enumerate(dense) if is_dense]
     roots = algebra.simplify([nodes[place] for place, _ in outputs], dense_ids, any(trained))

@@ -12,8 +12,8 @@ from edgefuse.compiler.trace.aten import ROWS
 from edgefuse.compiler.trace.deferred import Deferred
 from edgefuse.compiler.trace.formulas import POWERS, UnsupportedError
 from edgefuse.compiler.trace.ids import label, labels, widths
-from edgefuse.compiler.trace.lowering import Number, Operand, thaw_call
-from edgefuse.compiler.trace.values import Value
+from edgefuse.compiler.trace.lowering import thaw_call
+from edgefuse.compiler.trace.values import Form, Step, Use, form_of
 
 # Their numbers go straight into the arithmetic, so they can be passed at launch.
 _TAKES_NUMBERS = {
@@ -41,14 +41,18 @@ def name_of(function: Callable[..., Any]) -> str:
 class Signature:
     """Its parts are the plain tuples that lowering.py describes, since they are quick to make."""
 
-    def __init__(self, name: str, leader: Value, args: Any, kwargs: Any) -> None:
-        """The result has the rows of `leader`, a deferred argument."""
-        self.tensors: list[tuple[Tensor, int | None]] = []
-        """With the dimension of their rows."""
+    __slots__ = ("_leader", "_name", "args", "foreign", "kwargs", "numbers", "operands")
+
+    def __init__(self, name: str, leader: Step, args: Any, kwargs: Any) -> None:
+        """The result has the rows of `leader`, the step of a deferred argument."""
+        self.operands: list[Use] = []
+        """The pending values that have those rows."""
+        self.foreign: list[tuple[int, Tensor, int | None]] = []
+        """All other tensors, each with its place among the operands and its dimension of rows."""
         self.numbers: list[float] = []
         self._name, self._leader = name, leader
         if name in _TAKES_SHAPE and len(args) > 1 and not isinstance(args[1], torch.dtype):
-            sizes = args[1] if isinstance(args[1], list | tuple) else args[1:]
+            sizes = args[1] if isinstance(args[1], (list, tuple)) else args[1:]
             args = (args[0], self._with_rows_marked(list(sizes)))
         self.args = self._freeze(tuple, args)
         self.kwargs = (tuple(kwargs), self._freeze(tuple, kwargs.values())) if kwargs else None
@@ -62,9 +66,10 @@ class Signature:
     def _with_rows_marked(self, sizes: list[Any]) -> list[Any]:
         """The rows are the size that has the same features before it or after it as they had."""
         leader, known = self._leader, labels(sizes)
-        before, after = leader.features[: leader.axis], leader.features[leader.axis :]
+        features, axis = leader.form.features, leader.form.axis
+        before, after = features[:axis], features[axis:]
         for k, size in enumerate(known):
-            if size == leader.step.rows.label and (
+            if size == leader.rows.label and (
                 len(sizes) - k == len(after) + 1
                 if self._name in _EXPANDS
                 else math.prod(known[:k]) == math.prod(before)
@@ -76,14 +81,22 @@ class Signature:
 
     def _freeze(self, container: type, items: Iterable[Any]) -> tuple[Any, ...]:
         frozen: list[Any] = [container]
+        rows = self._leader.rows
         for arg in items:
             kind = type(arg)
-            if kind in _LITERALS:
+            if kind is Deferred and (value := arg._value).tensor is None:
+                step = value.step
+                if step.rows.ids is rows.ids and step.rows.label == rows.label:
+                    self.operands.append((value, rows.kind, step.form.axis))
+                    frozen.append(step.form)
+                else:
+                    frozen.append(self._foreign(arg, step))
+            elif kind in _LITERALS:
                 frozen.append((kind, arg))
             elif kind is int or kind is float:
                 frozen.append(self._number(kind, arg))
             elif issubclass(kind, Tensor):
-                frozen.append(self._operand(arg))
+                frozen.append(self._foreign(arg))
             elif issubclass(kind, (list, tuple)):
                 frozen.append(self._freeze(list if kind is list else tuple, arg))
             elif kind is slice:
@@ -92,43 +105,38 @@ class Signature:
                 frozen.append(self._unusual(arg))
         return tuple(frozen)
 
-    def _number(self, kind: type, number: float) -> tuple[Any, ...]:
+    def _number(self, kind: type, number: float) -> Any:
         if self._name in _TAKES_NUMBERS and not (self._name == "pow" and number in POWERS):
             self.numbers.append(float(number))
-            return (Number, len(self.numbers) - 1, kind)
+            return kind
         if kind is int and abs(number) >= ROWS:
             raise UnsupportedError("an operation across rows")
         return (kind, number)
 
-    def _unusual(self, arg: Any) -> tuple[Any, ...]:
+    def _unusual(self, arg: Any) -> Any:
         if arg is _ALL_ROWS:
             return (int, ROWS)
         if isinstance(arg, torch.SymInt | torch.SymFloat):
             if arg.node.expr.is_number:
                 return self._number(arg.node.pytype, arg.node.pytype(arg.node.expr))
             if self._name in _TAKES_NUMBERS:
-                return self._operand(torch.scalar_tensor(arg, device=self._leader.device))  # type: ignore[arg-type]
+                return self._foreign(torch.scalar_tensor(arg, device=self._leader.form.device))  # type: ignore[arg-type]
         for kind in (int, float):
             if isinstance(arg, kind):
                 return self._number(kind, kind(arg))
         raise UnsupportedError(f"an argument of type {type(arg).__name__}")
 
-    def _operand(self, tensor: Tensor) -> tuple[Any, ...]:
-        value = tensor._value if type(tensor) is Deferred else None
-        axis: int | None
-        if value and value.tensor is None and value.step.rows.label == self._leader.step.rows.label:
-            axis, features = value.axis, value.features
+    def _foreign(self, tensor: Tensor, step: Step | None = None) -> Form:
+        """`step` is its own, if it is pending."""
+        if step and step.rows.label == self._leader.rows.label:
+            axis, features = step.form.axis, step.form.features
         else:
             shape = list(tensor.shape)
             if (axis := self._axis_of_rows(shape)) is not None:
                 del shape[axis]
             features = widths(shape)
-        slot = 0
-        while slot < len(self.tensors) and self.tensors[slot][0] is not tensor:
-            slot += 1
-        if slot == len(self.tensors):
-            self.tensors.append((tensor, axis))
-        return (Operand, slot, axis, features, tensor.dtype)
+        self.foreign.append((len(self.operands) + len(self.foreign), tensor, axis))
+        return form_of(features, axis, tensor.dtype, self._leader.form.device)
 
     def _axis_of_rows(self, shape: list[Any]) -> int | None:
         """Of a tensor that came by no gather. If the guess is wrong, the fake call fails."""
@@ -137,10 +145,10 @@ class Signature:
         elif self._name in _CONTRACTS:
             axis = 0 if shape else -1
         else:  # as broadcasting aligns them
-            axis = len(shape) - len(self._leader.shape) + self._leader.axis
+            axis = len(shape) - len(self._leader.form.features) - 1 + self._leader.axis
         if axis < 0:
             return None
-        if (size := label(shape[axis])) == self._leader.step.rows.label:
+        if (size := label(shape[axis])) == self._leader.rows.label:
             return axis
         if not isinstance(size, int):
             raise UnsupportedError("an operation across rows")  # and its size must stay symbolic
@@ -151,7 +159,7 @@ def _call_on(
     func: Callable[..., Any], args: Any, kwargs: Any, place: int | None, axis: int, tensor: Tensor
 ) -> Tensor:
     def leaf(arg: Any) -> Any:
-        if arg[0] is Operand:
+        if type(arg) is Form:
             return tensor
         return tensor.shape[axis] if arg == (int, ROWS) else arg[1]
 

@@ -1,8 +1,14 @@
-"""The values of a recording: real tensors, and the steps that have been put off."""
+"""The values of a recording: real tensors, and the steps that have been put off.
+
+Some are made for every call that is put off. So they have slots, which are about twice as quick to
+fill and to read as a named tuple.
+"""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +18,31 @@ from edgefuse.compiler.trace.ids import Ids, version_of
 from edgefuse.compiler.trace.report import Report
 
 
-class Rows(NamedTuple):
+@dataclasses.dataclass(eq=False, slots=True)
+class Form:
+    """A tensor apart from its data and its number of rows. Get one from `form_of`."""
+
+    features: tuple[int, ...]
+    """Its shape without the rows."""
+    axis: int | None
+    """The dimension of its rows, if it has any."""
+    dtype: torch.dtype
+    device: torch.device
+    size: int
+    """Of its features."""
+    device_type: str
+
+
+@functools.lru_cache(maxsize=4096)
+def form_of(
+    features: tuple[int, ...], axis: int | None, dtype: torch.dtype, device: torch.device
+) -> Form:
+    """Equal forms are as a rule one object, which is a quick key."""
+    return Form(features, axis, dtype, device, math.prod(features), device.type)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Rows:
     """What a pending value has a row for."""
 
     kind: Kind
@@ -26,7 +56,7 @@ class Rows(NamedTuple):
 
     @property
     def num_edges(self) -> Any:
-        return self.edges[0].tensor.shape[0] if self.edges else 0
+        return self.edges[0].length if self.edges else 0
 
 
 NO_ROWS = Rows(SHARED, None, None)
@@ -40,8 +70,7 @@ class Step:
     rule: tuple[Any, ...]
     operands: Sequence[Use]
     rows: Rows
-    size: int
-    dtype: torch.dtype
+    form: Form
     requires_grad: bool
     is_cut: bool
     """Whether an operand needs a gradient that this does not pass on."""
@@ -54,6 +83,10 @@ class Step:
     """For a step that only moves data: PyTorch's own operation, given the operands."""
     product_at: str | None = None
 
+    @property
+    def axis(self) -> int:
+        return self.form.axis or 0
+
 
 class Owner(Protocol):
     def compute(self, values: list["Value"], is_captured: bool = False) -> None: ...
@@ -63,34 +96,31 @@ def _nothing() -> None:
     return None
 
 
+@dataclasses.dataclass(eq=False)
 class Value:
     """Pending while it has no `tensor`. The user's code then holds a `Deferred`, its handle."""
 
-    tensor: Tensor | None = None
-    version: int | None = None
-    requires_grad: bool
+    requires_grad: bool = False
     # While it is pending.
     step: Step = None  # type: ignore[assignment]
-    owner: Owner
-    device: torch.device
-    shape: tuple[Any, ...]
-    axis: int
-    """The dimension of its rows."""
-    features: tuple[int, ...]
-    """The rest of its shape."""
-    handle: Callable[[], Any] = staticmethod(_nothing)
+    owner: Owner = None  # type: ignore[assignment]
+    shape: tuple[Any, ...] = ()
+    handle: Callable[[], Any] = _nothing
     base: "Value | None" = None
     """The pending value that it is a view of."""
-    has_views = False
+    has_views: bool = False
+    # Once it is real.
+    tensor: Tensor | None = None
+    version: int | None = None
     # For autograd. See links.py.
     anchor: Tensor | None = None
     frontier: Sequence["Value"] = ()
-    is_tapped = False
-    has_left_its_anchor = False
+    is_tapped: bool = False
+    has_left_its_anchor: bool = False
 
     def hold(self, tensor: Tensor) -> "Value":
-        self.tensor, self.version = tensor, version_of(tensor)
-        self.requires_grad = tensor.requires_grad
+        self.tensor, self.requires_grad = tensor, tensor.requires_grad
+        self.version = version_of(tensor)
         return self
 
     def release(self) -> None:
@@ -98,7 +128,7 @@ class Value:
         self.handle = _nothing
 
     def forget_step(self) -> None:
-        del self.step
+        self.step = None  # type: ignore[assignment]
 
     @property
     def is_live(self) -> bool:

@@ -53,12 +53,12 @@ def watched(
     # Under a checkpoint the layer starts afresh, as it will when it is computed again.
     if outer is None or not outer.pending.state.holds() or not _is_watching(outer):
         return _record(function, args, kwargs, (report,), optimize)
-    before, outer.steps.reports = outer.steps.reports, (*outer.steps.reports, report)
+    before, outer.pending.reports = outer.pending.reports, (*outer.pending.reports, report)
     outer.joined.append(report)
     try:
         return function(*args, **kwargs)
     finally:
-        outer.steps.reports = before
+        outer.pending.reports = before
 
 
 def _is_watching(recorder: Recorder) -> bool:
@@ -131,7 +131,7 @@ def _record(
     given = tensors_in(args, kwargs)
     dense = [each for each in given if each.layout is torch.strided and not each.is_nested]
     recorder = Recorder(Pending(dense, optimize))
-    recorder.steps.reports = reports
+    recorder.pending.reports = reports
     outer, _thread.recorder = _thread.recorder, recorder
     try:
         with recorder:
