@@ -1,6 +1,7 @@
 """A kernel's arguments for one launch: it allocates the results, and packs all addresses."""
 
 import ctypes
+import dataclasses
 import struct
 import sys
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 def new_memory(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=device)
+    tensor = torch.empty(*shape, dtype=dtype, device=device)  # PyTorch parses a tuple more slowly
     if _madvise and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         # Faulting in 4 KiB at a time can take longer than the kernel does.
         first = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
@@ -44,66 +45,91 @@ class Extent(NamedTuple):
     plan: Any = None
 
 
-class Bound(NamedTuple):
-    packed: bytes
-    totals: Any
+@dataclasses.dataclass(slots=True)
+class Setup:
+    """The part of a kernel's arguments that follows from the graphs alone."""
+
+    tasks: Tasks
+    walk: list[int]
+    """The words of a `Walk`, up to the addresses of its partial results and its totals."""
+    partials_size: int
+    ids: list[int]
+    """The addresses of id vectors, and then of degrees."""
+    shapes: list[tuple[int, ...] | None]
+    """For each operand, if it is a result."""
     held: list[Tensor]
-    """They must live until the launch."""
+    """Id vectors that were put in order for it."""
+
+
+AddRows = Callable[[Tensor, int, int], Tensor]
+"""The sum of a matrix's rows, given the first column and the number of columns."""
 
 
 class Binding:
     def __init__(self, emitter: Emitter, device: torch.device) -> None:
         self._emitter, self._kernel, self._device = emitter, emitter.kernel, device
         self._operands = [
-            (each, each in self._kernel.work.stores, emitter.vector_of(each.node.size))
+            (None if each.is_tile else each, each.node.size if each.node.kind else 1)
             for each in self._kernel.operands
+        ]
+        """With the stride of their rows, when they are dense."""
+        self._totals = [
+            (Buffer(node, self._kernel.real), first, node.size)
+            for node, first in self._kernel.totals_at.items()
         ]
         pointers = len(emitter.id_vectors + emitter.degrees + emitter.seeds)
         words = _WALK_WORDS + pointers + 2 * len(self._operands)
         self._pack = struct.Struct(f"{words}q{len(emitter.scalars)}d").pack
 
-    def __call__(
-        self, arguments: Arguments, memory: dict[Buffer, Tensor], extent: Extent, tasks: Tasks
-    ) -> Bound:
-        """The results go into `memory`."""
+    def set_up(self, arguments: Arguments, extent: Extent, tasks: Tasks) -> Setup:
         kernel, emitter, graphs = self._kernel, self._emitter, arguments.graphs
-        (count, num_slots, plan), totals, held = extent, None, []
-        words = [count, tasks.for_all, num_slots, tasks.for_hubs, graphs[0].num_edges]
-        words += (plan.items or 0, plan.offsets, plan.edges or 0, plan.chunk) if plan else (0,) * 4
-        if num_slots:
-            held.append(self._new(num_slots * kernel.state_size))
+        count, num_slots, plan = extent
+        walk = [count, tasks.for_all, num_slots, tasks.for_hubs, graphs[0].num_edges]
+        walk += (plan.items or 0, plan.offsets, plan.edges or 0, plan.chunk) if plan else (0,) * 4
+        held: list[Tensor] = []
+        ids = [self._ids(graphs, k, held) for k in emitter.id_vectors]
+        ids += [graphs[k]._rows().plan.offsets for k in emitter.degrees]
+        stores = kernel.work.stores
+        shapes = [arguments.shape(b.node) if b in stores else None for b in kernel.operands]
+        return Setup(tasks, walk, num_slots * kernel.state_size, ids, shapes, held)
+
+    def pack(
+        self, setup: Setup, arguments: Arguments, memory: dict[Buffer, Tensor], held: list[Tensor]
+    ) -> tuple[bytes, Any]:
+        """The arguments, and the tasks' rows of totals if there are any.
+
+        The results go into `memory`, and into `held` goes what else must live until the launch.
+        """
+        kernel, emitter, device = self._kernel, self._emitter, self._device
+        words, totals = [0, 0, *setup.ids], None
+        if setup.partials_size:
+            held.append(torch.empty(setup.partials_size, dtype=kernel.real, device=device))
+            words[0] = held[-1].data_ptr()
         if kernel.totals_size:
-            totals = self._new(tasks.for_all + tasks.for_hubs, kernel.totals_size)
-        words += (held[0].data_ptr() if held else 0, 0 if totals is None else totals.data_ptr())
-        for k in emitter.id_vectors:
-            words.append(self._ids(graphs, k, held))
-        for k in emitter.degrees:
-            words.append(graphs[k]._rows().plan.offsets)
+            count = sum(setup.tasks)
+            totals = torch.empty(count, kernel.totals_size, dtype=kernel.real, device=device)
+            words[1] = totals.data_ptr()
         for slot in emitter.seeds:
             words.append(arguments.inputs[slot].data_ptr())
-        for buffer, is_result, vector in self._operands:
-            if buffer.is_tile:
+        for (buffer, stride), shape in zip(self._operands, setup.shapes, strict=True):
+            if buffer is None:
                 words += (0, 0)
-                continue
-            if is_result:
-                shape = arguments.shape(buffer.node)
-                tensor = memory[buffer] = new_memory(shape, buffer.dtype, self._device)
-            elif not _is_readable(tensor := memory[buffer], vector):
-                held.append(tensor := tensor.clone(memory_format=torch.contiguous_format))
-            words += (tensor.data_ptr(), tensor.stride(0))
-        packed = self._pack(*words, *[arguments.scalars[k] for k in emitter.scalars])
-        return Bound(packed, totals, held)
+            elif shape:
+                tensor = memory[buffer] = new_memory(shape, buffer.dtype, device)
+                words += (tensor.data_ptr(), stride)
+            elif (tensor := memory[buffer]).is_contiguous() and not (at := tensor.data_ptr()) % 16:
+                words += (at, stride)
+            else:
+                if not _is_readable(tensor, emitter.vector_of(buffer.node.size)):
+                    held.append(tensor := tensor.clone(memory_format=torch.contiguous_format))
+                words += (tensor.data_ptr(), tensor.stride(0))
+        scalars = map(arguments.scalars.__getitem__, emitter.scalars)
+        return self._pack(*setup.walk, *words, *scalars), totals
 
-    def add_totals(
-        self, bound: Bound, memory: dict[Buffer, Tensor], add_rows: Callable[[Tensor], Tensor]
-    ) -> None:
+    def add_totals(self, totals: Tensor, memory: dict[Buffer, Tensor], add_rows: AddRows) -> None:
         """After the launch."""
-        for node, first in self._kernel.totals_at.items():
-            rows = bound.totals[:, first : first + node.size]
-            memory[Buffer(node, self._kernel.real)] = add_rows(rows)
-
-    def _new(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self._kernel.real, device=self._device)
+        for buffer, first, size in self._totals:
+            memory[buffer] = add_rows(totals, first, size)
 
     def _ids(self, graphs: Sequence[Graph], wanted: int, held: list[Tensor]) -> int:
         """The address of an id vector, in the order in which this pass visits the edges."""
@@ -116,6 +142,11 @@ class Binding:
             return walked._rows().plan.neighbours or 0
         held.append(stored[axis].index_select(0, walked._rows().edges))
         return held[-1].data_ptr()
+
+
+def sum_rows(rows: Tensor, first: int, size: int) -> Tensor:
+    """Of `size` columns from `first` on."""
+    return (rows if size == rows.shape[1] else rows.narrow(1, first, size)).sum(0)
 
 
 def _is_readable(tensor: Tensor, vector: int) -> bool:

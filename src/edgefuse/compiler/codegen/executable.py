@@ -3,27 +3,40 @@
 import functools
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import methodcaller
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from edgefuse import context
 from edgefuse.compiler import interpreter, ir
+from edgefuse.compiler.codegen.binding import Setup
 from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.launch import LAUNCHERS, Launcher
+from edgefuse.compiler.codegen.launch_call import CallLauncher
 from edgefuse.compiler.codegen.launch_chain import ChainLauncher
 from edgefuse.compiler.codegen.schedule import schedule
-from edgefuse.compiler.codegen.work import Buffer, Call, Chain, Pass, Step, read_by
+from edgefuse.compiler.codegen.work import Buffer, Call, Chain, Pass, Step, matrices_of, read_by
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Node
 from edgefuse.native import BuildError
 from edgefuse.native.loader import PARALLEL_BUILDS
 
-_MAKE_MEMORY = (*ir.PRODUCTS, "total", "fold", "join")
 Launchers = dict[Step, Launcher | ChainLauncher]
+
+
+class _Prepared(NamedTuple):
+    """All that a run works out from its graphs."""
+
+    inputs: list[tuple[Buffer, int, tuple[int, ...], bool]]
+    """Each with its slot, its shape, and whether any shape of that size will do."""
+    steps: list[tuple[Callable[..., None], Any, list[Buffer]]]
+    """What runs each, with its setup, and the buffers that it is the last to read."""
 
 
 class Executable:
@@ -76,6 +89,18 @@ class Executable:
                     last[buffer] = place
         return [[b for b in last if last[b] == place] for place in range(len(self.steps))]
 
+    @functools.cached_property
+    def _calls(self) -> dict[Step, CallLauncher]:
+        calls = [step for step in self.steps if isinstance(step, Call)]
+        return {call: CallLauncher(call, self.real, self.results) for call in calls}
+
+    @functools.cached_property
+    def _only_matrices(self) -> set[Buffer]:
+        """The buffers that are read only as the memory of a matrix."""
+        reads = Counter(buffer for step in self.steps for buffer in read_by(step))
+        matrices = Counter(matrix.source for step in self.steps for matrix in matrices_of(step))
+        return {buffer for buffer, count in matrices.items() if count == reads[buffer]}
+
     def parts(self) -> list[tuple["Executable", bool]]:
         """What it runs in turn, and whether each runs once for every block of edges."""
         return [(self, False)]
@@ -117,35 +142,40 @@ class Executable:
             return self._run(arguments)
 
     def _run(self, arguments: Arguments) -> list[Tensor]:
-        launchers = self.launchers(arguments.graphs[0].device)
-        if launchers is None:
+        if (launchers := self.launchers(arguments.graphs[0].device)) is None:
             return self.interpret(arguments)
-        memory = {}
-        for buffer in self._inputs:
-            tensor, shape = arguments.inputs[buffer.node.attr[0]], arguments.shape(buffer.node)
-            memory[buffer] = tensor if tensor.shape == shape else tensor.reshape(shape)
-        for step, finished in zip(self.steps, self._last_uses, strict=True):
-            if isinstance(step, Call):
-                memory[step.result] = self._call(
-                    step, [memory[b] for b in step.operands], arguments
-                )
-            else:
-                launchers[step](arguments, memory)
+        prepared, memory = self._prepared(arguments, launchers), {}
+        for buffer, slot, shape, is_only_memory in prepared.inputs:
+            tensor = arguments.inputs[slot]
+            is_ready = tensor.numel() == shape[0] if is_only_memory else tensor.shape == shape
+            memory[buffer] = tensor if is_ready else tensor.reshape(shape)
+        for run, setup, finished in prepared.steps:
+            run(setup, arguments, memory)
             for buffer in finished:
                 del memory[buffer]
         return [memory[result] for result in self.results]
 
-    def _call(self, call: Call, operands: list[Tensor], arguments: Arguments) -> Tensor:
-        node: Node = call.result.node
-        if call.matrix:
-            source, shape = operands[1].contiguous(), (node.attr.inner, node.attr.columns)
-            first = source.storage_offset() + call.matrix.offset
-            operands = [operands[0], source.as_strided(shape, call.matrix.strides, first)]
-        if not call.is_copy:
-            if node.op not in ir.PRODUCTS:
-                operands = [each.to(self.real) for each in operands]
-            return interpreter.operation(node, operands, arguments, self.real).to(call.result.dtype)
-        is_only_owner = node.op in _MAKE_MEMORY and sum(r.node is node for r in self.results) == 1
-        return operands[0].to(
-            call.result.dtype, copy=not is_only_owner, memory_format=torch.contiguous_format
-        )
+    def _prepared(self, arguments: Arguments, launchers: Launchers) -> _Prepared:
+        """If all graphs are views of one store, which never changes, that keeps it."""
+        store = arguments.graphs[0]._store
+        views = [graph._is_reversed for graph in arguments.graphs if graph._store is store]
+        if len(views) < len(arguments.graphs):
+            return self._prepare(arguments, launchers)
+        key = (self, context.current_stream(store.device), context.generation, *views)
+        if (prepared := store.bound.get(key)) is None:
+            prepared = self._prepare(arguments, launchers)
+            if not any(isinstance(setup, Setup) and setup.held for _, setup, _ in prepared.steps):
+                store.keep_bound(key, prepared)
+        return prepared
+
+    def _prepare(self, arguments: Arguments, launchers: Launchers) -> _Prepared:
+        inputs = [
+            (each, each.node.attr[0], arguments.shape(each.node), each in self._only_matrices)
+            for each in self._inputs
+        ]
+        in_order = [launchers.get(step) or self._calls[step] for step in self.steps]
+        steps = [
+            (launcher.run, launcher.set_up(arguments), finished)
+            for launcher, finished in zip(in_order, self._last_uses, strict=True)
+        ]
+        return _Prepared(inputs, steps)

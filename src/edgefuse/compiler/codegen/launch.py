@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.tuned import stored_settings
-from edgefuse.compiler.codegen.binding import Binding, Extent, Tasks
+from edgefuse.compiler.codegen.binding import AddRows, Binding, Extent, Setup, Tasks, sum_rows
 from edgefuse.compiler.codegen.emit import Emitter
 from edgefuse.compiler.codegen.emit_cpu import CpuEmitter
 from edgefuse.compiler.codegen.emit_cuda import SHARED_BYTES, CudaEmitter
@@ -61,7 +61,7 @@ class Launcher(abc.ABC):
         self.name = f"generated-{hashlib.sha256(self.source.encode()).hexdigest()[:12]}"
         self._row = torch.empty(0, 1, 1, dtype=real, device="meta")  # its name tells the widths
         self._binding = Binding(self.emitter, device)
-        self._add_rows: Callable[[Tensor], Tensor] = functools.partial(torch.sum, dim=0)
+        self._add_rows: AddRows = sum_rows
 
     @abc.abstractmethod
     def build(self) -> None: ...
@@ -80,11 +80,12 @@ class Launcher(abc.ABC):
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         """Adds its results to `memory`. `settings` stand in for those that the tuner has stored."""
+        self.run(self.set_up(arguments, settings), arguments, memory)
+
+    def set_up(self, arguments: Arguments, settings: Mapping[str, Any] | None = None) -> Setup:
         if self.work.ids is None:
             extent = Extent(arguments.shape(self.work.like)[0])
         else:
-            for observer in OBSERVERS:
-                observer(self, arguments, memory)
             graph = arguments.graphs[self.work.ids]
             if settings is None:
                 settings = stored_settings(self._backend, graph, self.name, self._row)
@@ -93,9 +94,17 @@ class Launcher(abc.ABC):
             extent = Extent(count, min(2 * plan.num_edges // plan.chunk, count), plan)
         work = settings.get("block_work", 1) if settings else 1
         tasks = self.tasks(extent.length, extent.num_slots, work)
-        bound = self._binding(arguments, memory, extent, tasks)
-        self.launch(bound.packed, tasks)
-        self._binding.add_totals(bound, memory, self._add_rows)
+        return self._binding.set_up(arguments, extent, tasks)
+
+    def run(self, setup: Setup, arguments: Arguments, memory: dict[Buffer, Tensor]) -> None:
+        if OBSERVERS and self.work.ids is not None:
+            for observer in OBSERVERS:
+                observer(self, arguments, memory)
+        held: list[Tensor] = []
+        packed, totals = self._binding.pack(setup, arguments, memory, held)
+        self.launch(packed, setup.tasks)
+        if totals is not None:
+            self._binding.add_totals(totals, memory, self._add_rows)
 
 
 class CpuLauncher(Launcher):
@@ -118,11 +127,12 @@ class RowAdder:
     def __init__(self, device: torch.device) -> None:
         self._entry = nvrtc.load('#include "compiler/cuda_total.cuh"\n', device)
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        count, size = rows.shape
-        result = rows.new_empty(size)
-        packed = struct.pack("5q", rows.data_ptr(), count, rows.stride(0), size, result.data_ptr())
-        self._entry(f"edgefuse_total{rows.itemsize}", (-(-size // 8), 1), 1024, packed)
+    def __call__(self, rows: Tensor, first: int, size: int) -> Tensor:
+        """Of `size` columns from `first` on, of a dense matrix."""
+        result, itemsize = rows.new_empty(size), rows.itemsize
+        start = rows.data_ptr() + first * itemsize
+        packed = struct.pack("5q", start, *rows.shape, size, result.data_ptr())
+        self._entry(f"edgefuse_total{itemsize}", (-(-size // 8), 1), 1024, packed)
         return result
 
 

@@ -2,13 +2,13 @@
 
 import functools
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from edgefuse.backends.card import sm_count, too_old_reason
-from edgefuse.compiler.codegen.binding import Binding, Extent, Tasks
+from edgefuse.compiler.codegen.binding import Binding, Extent, Setup, Tasks, sum_rows
 from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.emit_chain import ChainEmitter
 from edgefuse.compiler.codegen.launch import RowAdder
@@ -29,6 +29,11 @@ def chip_of(device: torch.device) -> Chip | None:
     return Chip(card.shared_memory_per_block_optin, has_wgmma=(card.major, card.minor) == (9, 0))
 
 
+class ChainSetup(NamedTuple):
+    blocks: int
+    stages: list[Setup]
+
+
 class ChainLauncher:
     def __init__(self, chain: Chain, chip: Chip, device: torch.device) -> None:
         self.chain, self.device, self._chip = chain, device, chip
@@ -41,11 +46,21 @@ class ChainLauncher:
             raise BuildError("its rows are too wide for a GPU's shared memory")
         self._entry, self._add_rows = nvrtc.load(self.source, self.device), RowAdder(self.device)
 
-    def __call__(self, arguments: Arguments, memory: dict[Buffer, Tensor]) -> None:
+    def set_up(self, arguments: Arguments) -> ChainSetup:
+        layout, num_edges = self.emitter.layout, arguments.graphs[0].num_edges
+        blocks = min(-(-num_edges // layout.height), sm_count(self.device) * layout.blocks_per_sm)
+        stages = [
+            binding.set_up(
+                arguments, Extent(num_edges), Tasks(blocks * layout.threads // each.lanes, 0)
+            )
+            for binding, each in zip(self._bindings, self.emitter.stages, strict=True)
+        ]
+        return ChainSetup(blocks, stages)
+
+    def run(self, setup: ChainSetup, arguments: Arguments, memory: dict[Buffer, Tensor]) -> None:
         """Adds its results to `memory`."""
         emitter, layout, device = self.emitter, self.emitter.layout, self.device
-        num_edges, room = arguments.graphs[0].num_edges, emitter.products.packed_bytes
-        blocks = min(-(-num_edges // layout.height), sm_count(device) * layout.blocks_per_sm)
+        blocks, room = setup.blocks, emitter.products.packed_bytes
         held = [memory[matrix.source].contiguous() for matrix in self.chain.matrices.values()]
         held.append(torch.empty(room, dtype=torch.uint8, device=device))
         held.append(
@@ -55,20 +70,15 @@ class ChainLauncher:
         if room:
             self._entry("edgefuse_pack", _PACKING_GRID, _PACKING_THREADS, addresses)
 
-        calls = [
-            binding(
-                arguments,
-                memory,
-                Extent(num_edges),
-                Tasks(blocks * layout.threads // each.lanes, 0),
-            )
-            for binding, each in zip(self._bindings, emitter.stages, strict=True)
+        packs = [
+            binding.pack(stage, arguments, memory, held)
+            for binding, stage in zip(self._bindings, setup.stages, strict=True)
         ]
-        packed = b"".join([*(call.packed for call in calls), addresses])
+        packed = b"".join([*(words for words, _ in packs), addresses])
         if blocks:
             self._entry("edgefuse_chain", (blocks, 1), layout.threads, packed, emitter.shared_bytes)
 
-        for binding, call in zip(self._bindings, calls, strict=True):
-            binding.add_totals(call, memory, self._add_rows)
+        for binding, (_, totals) in zip(self._bindings, packs, strict=True):
+            binding.add_totals(totals, memory, self._add_rows)
         for node, first in emitter.outers_at.items():
-            memory[Buffer(node, torch.float32)] = sums[:, first : first + node.size].sum(0)
+            memory[Buffer(node, torch.float32)] = sum_rows(sums, first, node.size)

@@ -47,7 +47,8 @@ class Pass:
     reads: dict[Node, Buffer] = dataclasses.field(default_factory=dict)
 
 
-class Call(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Call:
     """One PyTorch operation: a matrix product, work on shared values, or a copy."""
 
     result: Buffer
@@ -115,6 +116,12 @@ def read_by(step: Step) -> list[Buffer]:
         read = [each for stage in step.stages for each in read_by(stage) if not each.is_tile]
         return read + [matrix.source for matrix in step.matrices.values()]
     return step.operands if isinstance(step, Call) else list(step.reads.values())
+
+
+def matrices_of(step: Step) -> list[Matrix]:
+    if isinstance(step, Chain):
+        return list(step.matrices.values())
+    return [step.matrix] if isinstance(step, Call) and step.matrix else []
 
 
 def is_barrier(node: Node) -> bool:
