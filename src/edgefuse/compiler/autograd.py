@@ -35,7 +35,7 @@ def apply(call: Invocation, *inputs: Tensor | None) -> Sequence[Tensor]:
     if any(call.program.trained):
         return _Fused.apply(call, *inputs)
     with torch.no_grad():
-        return _outputs(call, _run(call.program.forward, call, inputs))
+        return _outputs(call, _run(call.program.forward, call, inputs[: len(call.program.inputs)]))
 
 
 def differentiate(
@@ -64,23 +64,23 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Invocation, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         program = call.program
-        results = _run(program.forward, call, inputs)
+        results = _run(program.forward, call, inputs[: len(program.inputs)])
         ctx.call, ctx.shapes = call, [None if each is None else each.shape for each in inputs]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(
-            *(inputs[k] for k in program.saved_inputs), *results[len(call.shapes) :]
-        )
+        saved_inputs = map(inputs.__getitem__, program.saved_inputs)
+        ctx.save_for_backward(*saved_inputs, *results[len(call.shapes) :])
         outputs = _outputs(call, results)
-        ctx.mark_non_differentiable(*(outputs[k] for k in program.constant_outputs))
+        if program.constant_outputs:
+            ctx.mark_non_differentiable(*(outputs[k] for k in program.constant_outputs))
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *arrived: Tensor | None) -> tuple[Tensor | None, ...]:
         call, shapes, program = ctx.call, ctx.shapes, ctx.call.program
-        cotangents = tuple(
+        cotangents = [
             None if g is None or k in program.constant_outputs else with_memory(g)
-            for k, g in enumerate(cotangents)
-        )
+            for k, g in enumerate(arrived)
+        ]
         if call.detour and (found := call.detour(cotangents)) is not None:
             return (None, *found)
         saved, count = ctx.saved_tensors, len(program.saved_inputs)
@@ -88,13 +88,16 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled() or is_transformed([g for g in cotangents if g is not None]):
             found = differentiate(call, inputs, shapes, cotangents)
             return (None, *found, *[None] * (len(shapes) - len(found)))
-        executable, slots = program.backward(tuple(g is not None for g in cotangents))
+        given = tuple([g is not None for g in cotangents])
+        executable, slots = program.backward(given)
         results = _run(executable, call, [*inputs, *cotangents, *saved[count:]]) if slots else []
-        shaped = [
-            _shaped(each, shapes[slot], call.axes[slot], Tensor.view)
-            for slot, each in zip(slots, results, strict=True)
-        ]
-        return (None, *_by_slot(slots, shaped, len(shapes)))
+        gradients: Gradients = [None] * len(shapes)
+        for slot, result in zip(slots, results, strict=True):
+            gradients[slot] = _shaped(result, shapes[slot], call.axes[slot], Tensor.view)
+        for slot, k in program.passed_on(given).items():
+            (result,) = _rows_first([cotangents[k]], [call.axes[len(inputs) + k]])
+            gradients[slot] = _shaped(result, shapes[slot], call.axes[slot], Tensor.reshape)  # type: ignore[arg-type]
+        return (None, *gradients)
 
 
 def _by_slot(slots: Sequence[int], values: Sequence[Tensor], count: int) -> Gradients:
@@ -133,8 +136,7 @@ def _run(executable: Executable, call: Invocation, inputs: Sequence[Tensor | Non
     if any(call.axes):
         inputs = _rows_first(inputs, call.axes)
     if not (is_intercepted() or call.graphs[0]._store.traced):
-        with torch._C._DisableAutocast():
-            return executable.run(Arguments(call.graphs, inputs, call.scalars))
+        return executable.run(Arguments(call.graphs, inputs, call.scalars))
     stores = [graph._store.with_key() for graph in call.graphs]
     return torch.ops.edgefuse.edge_program.default(
         register(executable),
@@ -165,8 +167,7 @@ def _arguments(store_of: Callable[..., EdgeStore], name: str, *lists: Any) -> Ar
 
 
 def _edge_program(name: str, *lists: Any) -> list[Tensor]:
-    with torch._C._DisableAutocast():
-        return _executables[name].run(_arguments(prepared_store, name, *lists))
+    return _executables[name].run(_arguments(prepared_store, name, *lists))
 
 
 def _fake_edge_program(name: str, *lists: Any) -> list[Tensor]:

@@ -43,6 +43,7 @@ class Program:
             for k, (node, dtype) in enumerate(outputs)
         ]
         self._backward: dict[Mask, tuple[Executable, list[int]]] = {}
+        self._passed_on: dict[Mask, dict[int, int]] = {}
         self._gradient: dict[tuple[Mask, Mask], tuple[Program, list[int]]] = {}
 
     def _gradients(self, given: Mask) -> dict[int, Node]:
@@ -150,12 +151,27 @@ class Program:
                 for k, node in enumerate(self.saved)
             }
             found = self._gradients(given)
+            for slot in self.passed_on(given):
+                del found[slot]
             nodes = ir.substitute(self._lower(found), saved)
             results = [
                 Buffer(n, self.inputs[k].attr[1], k) for k, n in zip(found, nodes, strict=True)
             ]
             self._backward[given] = self._executable(results), list(found)
         return self._backward[given]
+
+    def passed_on(self, given: Mask) -> dict[int, int]:
+        """The inputs whose gradient is an output's, as of a residual, with that output.
+
+        `backward` leaves them out, since it would have to copy them.
+        """
+        if given not in self._passed_on:
+            self._passed_on[given] = {
+                slot: self._cotangents.index(node)
+                for slot, node in self._gradients(given).items()
+                if node in self._cotangents and node.attr[1] == self.inputs[slot].attr[1]
+            }
+        return self._passed_on[given]
 
     def gradient(self, given: Mask, trained: Mask) -> tuple["Program", list[int]]:
         """Like `backward`, but with no saved values, and so with a gradient of its own."""

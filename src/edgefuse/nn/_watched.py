@@ -154,9 +154,14 @@ def _message_passing_methods(original: Any) -> dict[str, Any]:
         vars(twin).update(vars(self))
         twin._set_jittable_templates(raise_on_error)
 
+    is_pygs_check = original._check_input is MessagePassing._check_input
+
     def check_input(self: MessagePassing, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # `forward` may have broken the graph before
             watch_compiled_graph()
+        elif is_pygs_check and type(args[0]) is torch.Tensor:
+            with torch._C.DisableTorchFunction():  # its six questions would each pass the recorder
+                return original._check_input(self, *args)
         return original._check_input(self, *args)
 
     def aggregate(

@@ -70,11 +70,11 @@ class BlockedExecutable(Executable):
             for stage in self._stages.stages
         ]
 
-    def run(self, arguments: Arguments) -> list[Tensor]:
+    def _run(self, arguments: Arguments) -> list[Tensor]:
         graphs = arguments.graphs
         size = 1 << (BLOCK_FEATURES[graphs[0].device.type] // self._width // 2).bit_length()
         if (blocks := _blocks(graphs, self._order, size)) is None:
-            return super().run(arguments)
+            return super()._run(arguments)
         inputs = list(arguments.inputs[: self._num_inputs])
         arguments = arguments._replace(inputs=inputs)
         for stage in self._stages.stages:

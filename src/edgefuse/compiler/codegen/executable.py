@@ -1,5 +1,6 @@
 """A scheduled program: kernels and PyTorch calls in order, each buffer freed after its last use."""
 
+import contextlib
 import functools
 import hashlib
 import warnings
@@ -136,9 +137,10 @@ class Executable:
         ]
 
     def run(self, arguments: Arguments) -> list[Tensor]:
-        if self.label is None:
+        if self.label is None and not torch._C._is_any_autocast_enabled():
             return self._run(arguments)
-        with record_function(self.label):
+        span = record_function(self.label) if self.label else contextlib.nullcontext()
+        with span, torch._C._DisableAutocast():
             return self._run(arguments)
 
     def _run(self, arguments: Arguments) -> list[Tensor]:

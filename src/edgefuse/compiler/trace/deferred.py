@@ -20,6 +20,8 @@ METADATA = frozenset(
     ]
 )
 """The calls that need no data."""
+_LEAVES = frozenset([Tensor, torch.nn.Parameter, int, float, bool, type(None)])
+"""Frequent arguments, which hold no deferred tensor."""
 
 
 class Deferred(Tensor):
@@ -63,7 +65,7 @@ def pending_values(arguments: Iterable[Any]) -> list[Value]:
         if kind is Deferred:
             if each._value.tensor is None:
                 found.append(each._value)
-        elif kind is not int and issubclass(kind, (list, tuple)):
+        elif kind not in _LEAVES and issubclass(kind, (list, tuple)):
             found += pending_values(each)
     return found
 
@@ -87,11 +89,13 @@ def replace_handles(arguments: Any, replace: Callable[[Deferred], Any]) -> Any:
         return replace(arguments)
     if not issubclass(kind, (tuple, list, dict)):
         return arguments
-    old = list(arguments.values() if issubclass(kind, dict) else arguments)
-    new = [replace_handles(each, replace) for each in old]
-    if all(after is before for after, before in zip(new, old, strict=True)):
+    is_dict, items, has_changed = issubclass(kind, dict), [], False
+    for each in arguments.values() if is_dict else arguments:
+        items.append(each if type(each) in _LEAVES else replace_handles(each, replace))
+        has_changed |= items[-1] is not each
+    if not has_changed:
         return arguments
-    return dict(zip(arguments, new, strict=True)) if issubclass(kind, dict) else kind(new)
+    return dict(zip(arguments, items, strict=True)) if is_dict else kind(items)
 
 
 def tensors_in(*arguments: Any) -> list[Tensor]:

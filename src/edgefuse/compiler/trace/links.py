@@ -21,28 +21,31 @@ from torch import Tensor
 from edgefuse.compiler.autograd import Gradients, Invocation, differentiate
 from edgefuse.compiler.trace.ids import graphs_of, label
 from edgefuse.compiler.trace.recording import Recording
-from edgefuse.compiler.trace.values import Step, Value
+from edgefuse.compiler.trace.values import Form, Step, Value
 
 
-def link(value: Value, blank: Tensor) -> Tensor:
-    """Gives `value` a new anchor like `blank`, which leads to real tensors and live values."""
-    frontier = {}
-    for operand, _, _ in value.step.operands:
+def link(value: Value) -> Tensor:
+    """Gives `value` a new anchor. It leads to the real tensors and live values behind it."""
+    step, frontier = value.step, {}
+    for operand, _, _ in step.operands:
         if operand.requires_grad:
             for each in (*operand.frontier, operand):
                 if each.tensor is not None:
                     frontier[each] = each.tensor
                 elif each.anchor is not None and each.handle() is not None:
                     frontier[each] = each.anchor
-    value.frontier = list(frontier)
-    value.anchor = _apply_anchor([value.step, value.frontier, blank.data], *frontier.values())
+    value.frontier = behind = list(frontier)
+    blank = _blank(value.shape, step.form).data
+    value.anchor = _apply_anchor([step, behind, blank], *frontier.values())
     return value.anchor
 
 
-def new_blank(value: Value) -> Tensor:
-    """A tensor of its shape that has no data. Anchors share one, which spares an allocation."""
-    form, zeros = value.step.form, (0,) * len(value.shape)
-    blank = torch.empty_strided(value.shape, zeros, dtype=form.dtype, device=form.device)
+@functools.lru_cache(maxsize=256)
+def _blank(shape: tuple[int, ...], form: Form) -> Tensor:
+    """A tensor with no memory. Making an alias of it is quicker than making another."""
+    with torch.inference_mode(False):
+        blank = torch.empty_strided(shape, (0,) * len(shape), dtype=form.dtype, device=form.device)
+    blank.untyped_storage().resize_(0)
     torch._C._set_throw_on_mutable_data_ptr(blank)
     return blank
 

@@ -36,6 +36,7 @@ class Launch(NamedTuple):
 
 
 _WIDEST_USUAL_VALUE = 64 * 64
+_NO_CHANGE = contextlib.nullcontext()
 _serials = itertools.count()
 LISTENERS: list[Callable[[Launch], None]] = []
 
@@ -85,12 +86,10 @@ class Pending:
         self._arguments = [each for each in arguments if type(each) is Tensor]
         self._optimize = optimize
         self._values: list[weakref.ref[Value]] = []
-        self._blanks: dict[tuple[Form, Hashable], Tensor] = {}
-        """For anchors, by their form and their number of rows."""
         self._real: dict[int, weakref.ref[Value]] = {}
         """By the tensor's `id`."""
-        self._saved: list[tuple[int, Any, int]] = []
-        """For each input that a kernel's node has saved: its storage, the node, and its place."""
+        self._saved: list[tuple[Any, list[int | None]]] = []
+        """Each kernel's node, with the storage of each input that it has saved and not copied."""
 
     def note_edges(self, count: Any, device: torch.device) -> None:
         if needs_blocks(hint(count) or 0, _WIDEST_USUAL_VALUE, device):
@@ -160,8 +159,8 @@ class Pending:
         return handle
 
     def _new_handle(self, value: Value) -> Any:
-        form = value.step.form
         if not value.requires_grad or self.is_traced:
+            form = value.step.form
             handle = Tensor._make_wrapper_subclass(
                 Deferred,
                 value.shape,
@@ -171,12 +170,10 @@ class Pending:
             )
             torch._C._set_throw_on_mutable_data_ptr(handle)
             return handle
-        if torch._C._len_torch_dispatch_stack():
-            with _disable_current_modes():  # an anchor would look like a large tensor
-                return links.link(value, links.new_blank(value)).as_subclass(Deferred)
-        if (blank := self._blanks.get(key := (form, value.step.rows.label))) is None:
-            blank = self._blanks[key] = links.new_blank(value)
-        return links.link(value, blank).as_subclass(Deferred)
+        if not torch._C._len_torch_dispatch_stack():
+            return links.link(value).as_subclass(Deferred)
+        with _disable_current_modes():  # an anchor would look like a large tensor
+            return links.link(value).as_subclass(Deferred)
 
     def protect(self, tensor: Tensor) -> None:
         """Call it before `tensor` is written to. What has yet to be read from it is copied."""
@@ -197,54 +194,64 @@ class Pending:
         for place, ids in list(self.ids.items()):
             if storage_of(ids.tensor) == storage:
                 self.ids.pop(place).hold(ids.tensor.clone())
-        for entry in [entry for entry in self._saved if entry[0] == storage]:
-            self._saved.remove(entry)
-            with contextlib.suppress(RuntimeError):  # a backward pass has freed it
-                entry[1]._raw_saved_tensors[entry[2]].register_hooks(_copy, _same)
+        for node, storages in self._saved:
+            while storage in storages:
+                place = storages.index(storage)
+                storages[place] = None
+                with contextlib.suppress(RuntimeError):  # a backward pass has freed it
+                    node._raw_saved_tensors[place].register_hooks(_copy, _same)
 
     def close(self) -> None:
         """Computes what the model has returned or kept, in as few programs as it can."""
         while values := self.live():
             first, *others = values
-            if not self._can_share_a_program(first):
-                others = []
-            num_edges = label(first.step.rows.num_edges)
-            others = [
-                value
-                for value in others
-                if label(value.step.rows.num_edges) == num_edges
-                and self._can_share_a_program(value)
-                and not any(each.is_live for each in value.frontier)
-            ]
-            self.compute([first, *others])
+            self.compute([first, *self._companions(first, others)] if others else values)
         self.ids.clear()
-        self._blanks.clear()
         self._saved.clear()
         self._arguments = []
+
+    def _companions(self, first: Value, others: list[Value]) -> list[Value]:
+        if not self._can_share_a_program(first):
+            return []
+        num_edges = label(first.step.rows.num_edges)
+        return [
+            value
+            for value in others
+            if label(value.step.rows.num_edges) == num_edges
+            and self._can_share_a_program(value)
+            and not any(each.is_live for each in value.frontier)
+        ]
 
     def _can_share_a_program(self, value: Value) -> bool:
         return not (value.is_tapped or value.only_moves_data or self.relatives(value))
 
     def compute(self, values: list[Value], is_captured: bool = False) -> None:
         """See links.py for what it means to be captured."""
-        now = AutogradState.now()
-        is_captured |= self.state.has_forward_grad and not (
-            now.has_forward_grad or now.is_inference
-        )
-        with torch._C.DisableTorchFunction(), self._as_at_the_start(now):
-            first = values[0]
-            if relatives := self.relatives(first):
-                self._compute_alone(first.base or first, is_captured)
-                for value in (*relatives, first):
-                    self._replay(value, is_captured)
-            elif len(values) > 1:
-                self._launch(values, is_captured)
-            else:
-                self._compute_alone(first, is_captured)
-            for value in () if is_captured else self.live():
-                if not value.is_tapped and any(each.has_left_its_anchor for each in value.frontier):
-                    with torch.enable_grad():
-                        _rebind(value.handle(), self._new_handle(value))
+        with torch._C.DisableTorchFunction():
+            if autograd_state() == self.state:
+                self._compute(values, is_captured)
+                return
+            now = AutogradState.now()
+            is_in_a_function = not (now.has_forward_grad or now.is_inference)
+            with self._as_at_the_start(now):
+                self._compute(
+                    values, is_captured or (self.state.has_forward_grad and is_in_a_function)
+                )
+
+    def _compute(self, values: list[Value], is_captured: bool) -> None:
+        first = values[0]
+        if relatives := self.relatives(first):
+            self._compute_alone(first.base or first, is_captured)
+            for value in (*relatives, first):
+                self._replay(value, is_captured)
+        elif len(values) > 1:
+            self._launch(values, is_captured)
+        else:
+            self._compute_alone(first, is_captured)
+        for value in () if is_captured else self.live():
+            if not value.is_tapped and any(each.has_left_its_anchor for each in value.frontier):
+                with torch.enable_grad():
+                    _rebind(value.handle(), self._new_handle(value))
 
     def _compute_alone(self, value: Value, is_captured: bool) -> None:
         if value.only_moves_data:
@@ -320,7 +327,11 @@ class Pending:
         is_trained = not keeps_anchor and any(step.requires_grad for step in steps)
         program, inputs = recording.program(is_trained), recording.tensors()
         graphs = graphs_of(recording.ids, self._optimize)
-        taps = [each for each in recording.inner if each.is_live and each.anchor is not None]
+        taps = [
+            each
+            for each in recording.inner
+            if each.handle() is not None and each.anchor is not None
+        ]
         for tap in taps:
             tap.is_tapped = True
         detour = links.detour(values, [use[0] for use in recording.inputs], taps) if taps else None
@@ -329,13 +340,16 @@ class Pending:
             program, graphs, recording.scalars, shapes, recording.axes, detour
         )
         saved = program.saved_inputs if is_trained and not self.is_traced else []
-        with torch.set_grad_enabled(is_trained):
+        is_switched = is_trained != torch.is_grad_enabled()
+        with torch.set_grad_enabled(is_trained) if is_switched else _NO_CHANGE:
             for slot in saved:
                 if recording.inputs[slot][1] is TABLE and self._may_change(inputs[slot]):
                     inputs[slot] = inputs[slot].clone()
-            outputs = autograd.apply(call, *inputs, *(tap.anchor for tap in taps))
-        if node := next((each.grad_fn for each in outputs if saved and each.grad_fn), None):
-            self._saved += [(storage_of(inputs[slot]), node, k) for k, slot in enumerate(saved)]
+            outputs = autograd.apply(call, *inputs, *[tap.anchor for tap in taps])
+        for output in outputs if saved else ():
+            if node := output.grad_fn:
+                self._saved.append((node, [storage_of(inputs[slot]) for slot in saved]))
+                break
         for listener in LISTENERS:
             listener(Launch(program, graphs, recording.bytes_per_edge()))
         recording.report(program)
@@ -346,8 +360,7 @@ class Pending:
         """Unseen, before the backward pass reads it. A gather as written would not have kept it."""
         if self.state.saved_tensor_hooks or not table.requires_grad:
             return True
-        storage = storage_of(table)
-        return any(storage_of(each) == storage for each in self._arguments)
+        return storage_of(table) in map(storage_of, self._arguments)
 
     def _deliver(self, value: Value, result: Tensor, is_captured: bool) -> Tensor:
         handle, anchor = value.handle(), value.anchor

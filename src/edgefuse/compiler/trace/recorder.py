@@ -19,7 +19,6 @@ from edgefuse.compiler.trace.deferred import (
     computed,
     pending_values,
     replace_handles,
-    tensors_in,
 )
 from edgefuse.compiler.trace.formulas import UnsupportedError
 from edgefuse.compiler.trace.pending import Pending, autograd_state
@@ -73,7 +72,7 @@ class Recorder(TorchFunctionMode):
             if result is not None:
                 return result
             if has_deferred or why:
-                self._report(func, why, tensors_in(args, kwargs), has_deferred)
+                self._report(func, why, (*args, *kwargs.values()), has_deferred)
                 args, kwargs = computed((args, kwargs))
         if pending.has_begun and (written := effects.written_by(func, args, kwargs)):
             self._protect(written)
@@ -120,11 +119,9 @@ class Recorder(TorchFunctionMode):
                 if self.steps.is_plain(tensor):
                     self.pending.protect(tensor)
 
-    def _report(
-        self, func: Any, why: str | None, tensors: list[Tensor], has_deferred: bool
-    ) -> None:
+    def _report(self, func: Any, why: str | None, arguments: Any, has_deferred: bool) -> None:
         """It is no loss to compute a table."""
-        values = pending_values(tensors)
+        values = pending_values(arguments)
         if not has_deferred or any(value.step.rows.kind is EDGE for value in values):
             name = f"`{name_of(func)}`"
             obstacle = f"{name} at {users_line()}" + (f" ({why})" if why and why != name else "")

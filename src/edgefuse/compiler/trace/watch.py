@@ -52,7 +52,7 @@ def watched(
     outer = _thread.recorder
     # Under a checkpoint the layer starts afresh, as it will when it is computed again.
     if outer is None or not outer.pending.state.holds() or not _is_watching(outer):
-        return _record(function, args, kwargs, (report,), optimize)
+        return _record(function, args, kwargs, tensors, (report,), optimize)
     before, outer.pending.reports = outer.pending.reports, (*outer.pending.reports, report)
     outer.joined.append(report)
     try:
@@ -124,12 +124,18 @@ def _why_no_kernels(arguments: Any) -> str | None:
 
 
 def _record(
-    function: Callable[..., Any], args: Any, kwargs: Any, reports: Any, optimize: bool
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    tensors: list[Tensor],
+    reports: Any,
+    optimize: bool,
 ) -> Any:
+    """`tensors` are those among the arguments."""
     if _thread.recorder is not None:
         args, kwargs = computed((args, kwargs))
-    given = tensors_in(args, kwargs)
-    dense = [each for each in given if each.layout is torch.strided and not each.is_nested]
+        tensors = tensors_in(args, kwargs)
+    dense = [each for each in tensors if each.layout is torch.strided and not each.is_nested]
     recorder = Recorder(Pending(dense, optimize))
     recorder.pending.reports = reports
     outer, _thread.recorder = _thread.recorder, recorder
@@ -175,7 +181,7 @@ def _wrap_graph(module: fx.GraphModule) -> None:
     def fused_graph(*inputs: Any) -> Any:
         if is_transformed():
             return inner.forward(*inputs)
-        return _record(inner.forward, inputs, {}, (), optimize=False)
+        return _record(inner.forward, inputs, {}, tensors_in(inputs), (), optimize=False)
 
     outer = fx.Graph()
     inputs = [outer.node_copy(node) for node in inner.graph.find_nodes(op="placeholder")]
