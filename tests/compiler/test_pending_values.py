@@ -103,6 +103,13 @@ def edits_a_message_between_two_uses(x, edges):
     return total(before * messages, edges[1])
 
 
+def takes_a_message_twice_in_one_call(x, edges):
+    messages = x[edges[0]] + x[edges[1]]
+    messages += messages
+    heads = (messages * messages).view(-1, 2, WIDTH // 2)
+    return total(heads.tanh(), edges[1]), heads.to(heads, non_blocking=True)
+
+
 def adds_a_message_to_a_real_tensor(x, edges):
     messages = torch.ones(EDGES, WIDTH, dtype=x.dtype)
     messages += x[edges[0]].tanh()

@@ -146,7 +146,7 @@ def _terms(x: Node, dtype: torch.dtype) -> list[tuple[Node, bool]]:
 
 
 def allows_tf32() -> bool:
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def concatenate(pieces: list[Node]) -> Node:

@@ -95,8 +95,10 @@ class _Fused(torch.autograd.Function):
         for slot, result in zip(slots, results, strict=True):
             gradients[slot] = _shaped(result, shapes[slot], call.axes[slot], Tensor.view)
         for slot, k in program.passed_on(given).items():
-            (result,) = _rows_first([cotangents[k]], [call.axes[len(inputs) + k]])
-            gradients[slot] = _shaped(result, shapes[slot], call.axes[slot], Tensor.reshape)  # type: ignore[arg-type]
+            cotangent: Any = cotangents[k]
+            axis = call.axes[len(inputs) + k]
+            result = cotangent.movedim(axis, 0) if axis else cotangent
+            gradients[slot] = _shaped(result, shapes[slot], call.axes[slot], Tensor.reshape)
         return (None, *gradients)
 
 

@@ -6,9 +6,15 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
+from torch_geometric.nn import MessagePassing, aggr
 
 GENERATED = ("propagate", "edge_updater")
 """PyG writes these for each class, when it builds the first layer of it."""
+GLOBAL_HOOKS = (
+    *(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks),
+    *(torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks),
+)
 
 
 class StockCode:
@@ -61,3 +67,26 @@ def original(owner: Any, name: str) -> Any:
     """None if it is still to be written, or was replaced before edgefuse was imported."""
     function = getattr(owner, name)
     return function if name not in GENERATED and is_pygs(function) else None
+
+
+_SUM_AND_MEAN = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
+_SUM_AND_MEAN_CODE = StockCode(
+    (owner, name, owner)
+    for owner, name in (
+        *((kind, name) for kind in _SUM_AND_MEAN for name in ("__call__", "forward", "reduce")),
+        (MessagePassing, "aggregate"),
+        (aggr.base, "scatter"),
+    )
+)
+
+
+def plain_sum_or_mean(aggregation: Any) -> str | None:
+    """Which of the two it is, if a call of it would run no hook and no patch."""
+    reduce = _SUM_AND_MEAN.get(type(aggregation))
+    if reduce is None or _SUM_AND_MEAN_CODE.replaced() or any(GLOBAL_HOOKS):
+        return None
+    own = vars(aggregation)
+    is_patched = "forward" in own or "reduce" in own or "_compiled_call_impl" in own
+    forward = aggregation._forward_pre_hooks or aggregation._forward_hooks
+    backward = aggregation._backward_pre_hooks or aggregation._backward_hooks
+    return None if is_patched or forward or backward else reduce

@@ -17,8 +17,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 from torch_geometric.nn import MessagePassing
 
+from edgefuse.compiler.trace.deferred import Deferred
 from edgefuse.compiler.trace.report import Report
-from edgefuse.compiler.trace.watch import watch_compiled_graph, watched
+from edgefuse.compiler.trace.watch import aggregated, watch_compiled_graph, watched
+from edgefuse.nn._patches import plain_sum_or_mean
 from edgefuse.nn._scripting import swap_class_while_scripting
 
 __all__ = ["is_watched"]  # see _base.py
@@ -154,23 +156,28 @@ def _message_passing_methods(original: Any) -> dict[str, Any]:
         vars(twin).update(vars(self))
         twin._set_jittable_templates(raise_on_error)
 
-    is_pygs_check = original._check_input is MessagePassing._check_input
-
     def check_input(self: MessagePassing, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # `forward` may have broken the graph before
             watch_compiled_graph()
-        elif is_pygs_check and type(args[0]) is torch.Tensor:
-            with torch._C.DisableTorchFunction():  # its six questions would each pass the recorder
-                return original._check_input(self, *args)
         return original._check_input(self, *args)
 
     def aggregate(
         self: MessagePassing, inputs: Any, index: Any, ptr: Any = None, dim_size: Any = None
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling() and dim_size is None and ptr is None:
-            # PyG would break the graph for this, and resume in a frame that is not watched.
-            dim_size = int(index.max()) + 1 if index.numel() else 0
-            watch_compiled_graph()
+        if torch.compiler.is_dynamo_compiling():
+            if dim_size is None and ptr is None:
+                # PyG would break the graph for this, and resume in a frame that is not watched.
+                dim_size = int(index.max()) + 1 if index.numel() else 0
+                watch_compiled_graph()
+        elif (
+            type(inputs) is Deferred
+            and ptr is None
+            and type(dim_size) is int
+            and original.aggregate is MessagePassing.aggregate
+            and (reduce := plain_sum_or_mean(self.aggr_module))
+            and (out := aggregated(inputs, index, self.node_dim, dim_size, reduce)) is not None
+        ):
+            return out
         return original.aggregate(self, inputs, index, ptr, dim_size)
 
     methods: dict[str, Any] = {

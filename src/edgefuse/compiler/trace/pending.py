@@ -36,7 +36,6 @@ class Launch(NamedTuple):
 
 
 _WIDEST_USUAL_VALUE = 64 * 64
-_NO_CHANGE = contextlib.nullcontext()
 _serials = itertools.count()
 LISTENERS: list[Callable[[Launch], None]] = []
 
@@ -340,8 +339,7 @@ class Pending:
             program, graphs, recording.scalars, shapes, recording.axes, detour
         )
         saved = program.saved_inputs if is_trained and not self.is_traced else []
-        is_switched = is_trained != torch.is_grad_enabled()
-        with torch.set_grad_enabled(is_trained) if is_switched else _NO_CHANGE:
+        with torch.set_grad_enabled(is_trained):
             for slot in saved:
                 if recording.inputs[slot][1] is TABLE and self._may_change(inputs[slot]):
                     inputs[slot] = inputs[slot].clone()

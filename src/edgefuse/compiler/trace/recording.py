@@ -32,7 +32,8 @@ def upstream(outputs: Sequence[Step], is_input: Callable[[Value], bool] | None =
     waiting = list(outputs)
     for step in waiting:
         for value, _, _ in step.operands:
-            if (not is_input(value) if is_input else value.tensor is None) and value not in found:
+            is_inner = not is_input(value) if is_input else value.tensor is None
+            if is_inner and value not in found:
                 found[value] = None
                 waiting.append(value.step)
     return found
@@ -102,24 +103,18 @@ class Recording:
         return slot
 
     def _add_steps(self) -> None:
-        """Fills are left out: each use of one is a constant."""
+        """An entry is flat, and ends with the place and the kind of each operand.
+
+        Fills are left out: each use of one is a constant.
+        """
         inner, places, entries = self.inner, self._places, self._entries
         for step in self.steps:
             if not step.operands:
                 continue
-            rows = step.rows
-            ids = step.ids or (rows.ids and rows.edges)
+            rows, form, first_scalar = step.rows, step.form, len(self.scalars)
+            ids = step.ids or (rows.edges if rows.ids else None)
             span = self._slot(*ids) if ids else None
-            form = step.form
-            entry = [
-                step.rule,
-                form.size,
-                form.dtype,
-                rows.kind,
-                step.is_cut,
-                span,
-                len(self.scalars),
-            ]
+            entry = [step.rule, form.size, form.dtype, rows.kind, step.is_cut, span, first_scalar]
             for use in step.operands:
                 place = places.get(use[0].step if use[0] in inner else use)
                 entry += (self._leaf(use, span) if place is None else place, use[1])
@@ -137,9 +132,8 @@ class Recording:
         if is_fill:
             self._entries.append((value.step.rule, size))
         else:
-            self._entries.append(
-                (len(self.inputs), size, value.tensor.dtype, kind, span if kind is TABLE else None)
-            )  # type: ignore[union-attr]
+            own_span = span if kind is TABLE else None
+            self._entries.append((len(self.inputs), size, value.tensor.dtype, kind, own_span))  # type: ignore[union-attr]
             self._places[use] = place
             self.inputs.append(use)
         return place

@@ -44,6 +44,15 @@ def dropout(site: Site) -> Node:
     return x * ir.dropout_factors(seed, site.first_scalar, x.size)
 
 
+def aggregate(site: Site, reduce: str) -> Node:
+    """As PyG's `scatter` writes it. The scalar of a mean is the least that it divides by."""
+    total = ir.segment_sum(site.operands[0], site.ids)
+    if reduce == "sum":
+        return total
+    degree, least = ir.degree(site.ids, 1), ir.scalar(site.first_scalar, 1)
+    return total / ir.broadcast(where(degree < least, least, degree), site.size)
+
+
 def scatter(site: Site, reduce: str, include_self: bool) -> Node:
     (start, x), ids = site.operands, site.ids
     if reduce == "amax":

@@ -76,7 +76,7 @@ class Steps:
         if form is None or source.dim() != len(form.features) + 1:
             return None
         source_form, num_edges = self._form(source, dim)
-        if source_form is not form or not self._is_worth_a_pass(call):
+        if not form.equals(source_form) or not self._is_worth_a_pass(call):
             return None
         dim = form.axis or 0
         ids = self._ids(call.ids, dim, form.device, call.wraps)
@@ -96,6 +96,27 @@ class Steps:
         result = computed(result)
         self.pending.protect(target)
         return target.copy_(result)
+
+    def aggregate(
+        self, messages: Value, index: Tensor, dim: int, num_rows: int, reduce: str
+    ) -> Tensor | None:
+        """The "sum" or "mean" of PyG's `scatter`, which as written takes 5 or 13 calls."""
+        edges, form, axis = messages.step.rows, messages.step.form, messages.step.axis
+        if edges.kind is not EDGE or dim not in (axis, axis - len(messages.shape)):
+            return None
+        if form.dtype not in _FLOATS or not 0 < form.size <= MOST_FEATURES or num_rows < 2:
+            return None
+        if type(index) is not Tensor or index.dtype is not torch.int64 or index.dim() != 1:
+            return None
+        ids = self._ids(index, 0, form.device, wraps=False)
+        if not ids or ids.label != edges.label:
+            return None
+        use, rule = (ids, num_rows), (rules.aggregate, reduce)
+        rows = Rows(TABLE, num_rows, num_rows, use, ids)
+        handle = self.pending.defer(rule, [(messages, EDGE, axis)], rows, form)
+        step = handle._value.step
+        step.ids, step.scalars = use, [1.0] if reduce == "mean" else []
+        return handle
 
     def _is_worth_a_pass(self, call: calls.Scatter) -> bool:
         """Stored messages are, if other work may share the pass, or if PyTorch would need atomics
@@ -216,7 +237,7 @@ class Steps:
         if is_in_place and not self._can_rebind(base):
             raise UnsupportedError("a write to memory that other tensors may share")
         if lowered.aliases and not is_in_place:
-            if base.tensor is not None or base.is_fill:
+            if base.tensor is not None or base.is_fill or len(operands) > 1:
                 return None
             if lowered.returns_first and base.base is None:
                 return base.handle()

@@ -1,13 +1,13 @@
 """The values of a recording: real tensors, and the steps that have been put off.
 
-Some are made for every call that is put off. So they have slots, which are about twice as quick to
-fill and to read as a named tuple.
+Some are made for every call that is put off, so none is a named tuple, which is slow to make.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +31,12 @@ class Form:
     size: int
     """Of its features."""
     device_type: str
+
+    def equals(self, other: "Form | None") -> bool:
+        return self is other or (other is not None and _FIELDS(self) == _FIELDS(other))
+
+
+_FIELDS = attrgetter("features", "axis", "dtype", "device")
 
 
 @functools.lru_cache(maxsize=4096)

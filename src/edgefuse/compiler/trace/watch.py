@@ -12,7 +12,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._device import DeviceContext
 
 from edgefuse.compiler.codegen.launch import why_no_kernels
-from edgefuse.compiler.trace.deferred import computed, tensors_in
+from edgefuse.compiler.trace.deferred import computed, pending_value, tensors_in
 from edgefuse.compiler.trace.pending import LISTENERS, Pending
 from edgefuse.compiler.trace.recorder import Recorder
 from edgefuse.compiler.trace.report import Report
@@ -59,6 +59,20 @@ def watched(
         return function(*args, **kwargs)
     finally:
         outer.pending.reports = before
+
+
+def aggregated(
+    messages: Tensor, index: Tensor, dim: int, num_rows: int, reduce: str
+) -> Tensor | None:
+    """PyG's `scatter` of pending messages, in one step. None if its calls must be made."""
+    recorder, value = _thread.recorder, pending_value(messages)
+    if not (recorder and value and value.owner is recorder.pending):
+        return None
+    is_on_top = torch.overrides._get_current_function_mode() is recorder
+    if not is_on_top or recorder.pending.is_traced or not recorder.pending.state.holds():
+        return None
+    with torch._C.DisableTorchFunction():
+        return recorder.steps.aggregate(value, index, dim, num_rows, reduce)
 
 
 def _is_watching(recorder: Recorder) -> bool:
