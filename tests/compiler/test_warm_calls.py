@@ -42,14 +42,17 @@ def test_one_program_runs_both_ways_on_a_graph_and_on_others(device):
             assert_alike(pull, fused, x, edge_index, source)
 
 
-def test_a_second_id_vector_may_change_while_the_first_stays(device):
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_second_id_vector_may_change_while_the_first_stays(is_summed, device):
     def function(x, src, dst):
-        return total(x[src].tanh() * x[dst], dst)
+        messages = x[src].tanh() * x[dst]
+        return total(messages, dst) if is_summed else messages
 
     fused, x = ef.accelerate(function), graph()[0].to(device).requires_grad_()
     vectors = [torch.randint(NODES, (EDGES,), device=device) for _ in range(3)]
+    vectors[0] = vectors[0].int()
     for src, dst in [(0, 1), (0, 2), (1, 2), (0, 1)]:
-        assert_alike(function, fused, x, vectors[src].int(), vectors[dst])
+        assert_alike(function, fused, x, vectors[src], vectors[dst])
 
 
 def test_new_tuned_settings_reach_a_graph_that_has_run(monkeypatch):
@@ -129,12 +132,17 @@ def test_a_residual_may_have_another_layout_and_dtype_than_the_output(dtype):
 
 @pytest.mark.usefixtures("no_kernels")
 def test_training_after_gradients_were_enabled_in_inference_mode():
-    fused, (x, edge_index) = ef.accelerate(pull), graph()
+    def function(x, edge_index):
+        messages = x[edge_index[0]].tanh()
+        out = total(messages * x[edge_index[1]], edge_index[1]).cumsum(0)
+        return out + messages.cumsum(0).square().mean()  # which gives its anchor the data
+
+    fused, (x, edge_index) = ef.accelerate(function), graph()
     x.requires_grad_()
     links._blank.cache_clear()
     with torch.inference_mode(), torch.enable_grad():
-        fused(x, edge_index)
-    assert_alike(pull, fused, x, edge_index)
+        assert not fused(x, edge_index).requires_grad
+    assert_alike(function, fused, x, edge_index)
 
 
 class Layer(pyg.MessagePassing):

@@ -43,8 +43,7 @@ def link(value: Value) -> Tensor:
 @functools.lru_cache(maxsize=256)
 def _blank(shape: tuple[int, ...], form: Form) -> Tensor:
     """A tensor with no memory. Making an alias of it is quicker than making another."""
-    with torch.inference_mode(False):
-        blank = torch.empty_strided(shape, (0,) * len(shape), dtype=form.dtype, device=form.device)
+    blank = torch.empty_strided(shape, (0,) * len(shape), dtype=form.dtype, device=form.device)
     blank.untyped_storage().resize_(0)
     torch._C._set_throw_on_mutable_data_ptr(blank)
     return blank

@@ -140,7 +140,8 @@ class Pending:
         requires_grad = is_cut = False
         for use in operands:
             if use[0].requires_grad:
-                requires_grad = is_differentiable and torch.is_grad_enabled()
+                is_recorded = torch.is_grad_enabled() and not self.state.is_inference
+                requires_grad = is_differentiable and is_recorded
                 is_cut = not requires_grad
                 break
         if shape is None:
