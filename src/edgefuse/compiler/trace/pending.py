@@ -1,12 +1,15 @@
 """What a running model has put off, and the choice of what to compute when something is needed."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
+from torch._C import _are_functorch_transforms_active, _is_fwd_grad_enabled
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,7 +22,8 @@ from edgefuse.compiler.trace import links
 from edgefuse.compiler.trace.deferred import Deferred
 from edgefuse.compiler.trace.ids import Ids, graphs_of, hint, label, storage_of, version_of
 from edgefuse.compiler.trace.recording import Recording, upstream
-from edgefuse.compiler.trace.values import NO_ROWS, Step, Value
+from edgefuse.compiler.trace.report import Report
+from edgefuse.compiler.trace.values import Form, Rows, Step, Use, Value
 from edgefuse.context import is_tracing
 from edgefuse.graph import Graph
 
@@ -32,6 +36,7 @@ class Launch(NamedTuple):
 
 
 _WIDEST_USUAL_VALUE = 64 * 64
+_serials = itertools.count()
 LISTENERS: list[Callable[[Launch], None]] = []
 
 
@@ -46,16 +51,20 @@ class AutogradState(NamedTuple):
 
     @classmethod
     def now(cls) -> "AutogradState":
-        return cls._make(_autograd_state())
+        return cls._make(autograd_state())
 
     def holds(self) -> bool:
-        return _autograd_state() == self
+        return autograd_state() == self
 
 
-def _autograd_state() -> tuple[Any, bool, bool, bool]:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return hooks, torch.is_inference_mode_enabled(), is_transformed, torch._C._is_fwd_grad_enabled()
+def autograd_state() -> tuple[Any, bool, bool, bool]:
+    """The fields of an `AutogradState`. It runs for every call that may be put off."""
+    return (
+        _top_saved_tensors_default_hooks(True),
+        is_inference_mode_enabled(),
+        forward_ad._current_level >= 0 or _are_functorch_transforms_active(),
+        _is_fwd_grad_enabled(),
+    )
 
 
 class Pending:
@@ -65,6 +74,8 @@ class Pending:
         self.state = AutogradState.now()
         self.is_traced = is_tracing()
         self.has_begun = self.has_products = False
+        self.reports: tuple[Report, ...] = ()
+        """Of the layers that are running."""
         self.ids: dict[Hashable, Ids] = {}
         self.edge_counts: set[Hashable] = set()
         """Of large graphs. A tensor with that many rows is taken for a per-edge input."""
@@ -76,8 +87,8 @@ class Pending:
         self._values: list[weakref.ref[Value]] = []
         self._real: dict[int, weakref.ref[Value]] = {}
         """By the tensor's `id`."""
-        self._saved: list[tuple[int, Any, int]] = []
-        """For each input that a kernel's node has saved: its storage, the node, and its place."""
+        self._saved: list[tuple[Any, list[int | None]]] = []
+        """Each kernel's node, with the storage of each input that it has saved and not copied."""
 
     def note_edges(self, count: Any, device: torch.device) -> None:
         if needs_blocks(hint(count) or 0, _WIDEST_USUAL_VALUE, device):
@@ -88,7 +99,7 @@ class Pending:
         values = [
             value
             for ref in self._values
-            if (value := ref()) and value.tensor is None and value.handle() is not None
+            if (value := ref()) and value.handle() is not None and value.tensor is None
         ]
         self._values = list(map(weakref.ref, values))
         return values
@@ -114,18 +125,30 @@ class Pending:
 
     def defer(
         self,
-        step: Step,
-        features: tuple[Any, ...],
-        axis: int,
-        device: torch.device,
+        rule: Any,
+        operands: Sequence[Use],
+        rows: Rows,
+        form: Form,
         onto: Any = None,
+        is_differentiable: bool = True,
+        shape: tuple[Any, ...] | None = None,
     ) -> Deferred:
-        """A handle for the result of `step`. With `onto`, that handle stands for it from now on."""
-        value, self.has_begun = Value(), True
-        value.step, value.owner, value.requires_grad = step, self, step.requires_grad
-        value.features, value.axis, value.device = features, axis, device
-        rows = () if step.rows is NO_ROWS else (step.rows.length,)
-        value.shape = features[:axis] + rows + features[axis:] if axis else rows + features
+        """A handle for a new step's result. With `onto`, that handle stands for it from now on.
+
+        Only a step that has no rows needs a `shape`.
+        """
+        requires_grad = is_cut = False
+        for use in operands:
+            if use[0].requires_grad:
+                is_recorded = torch.is_grad_enabled() and not self.state.is_inference
+                requires_grad = is_differentiable and is_recorded
+                is_cut = not requires_grad
+                break
+        if shape is None:
+            features, axis, length = form.features, form.axis, (rows.length,)
+            shape = features[:axis] + length + features[axis:] if axis else length + features
+        step = Step(rule, operands, rows, form, requires_grad, is_cut, self.reports, next(_serials))
+        value, self.has_begun = Value(requires_grad, step, self, shape), True
         self._values.append(weakref.ref(value))
         if onto is None:
             handle = self._new_handle(value)
@@ -137,11 +160,12 @@ class Pending:
 
     def _new_handle(self, value: Value) -> Any:
         if not value.requires_grad or self.is_traced:
+            form = value.step.form
             handle = Tensor._make_wrapper_subclass(
                 Deferred,
                 value.shape,
-                dtype=value.step.dtype,
-                device=value.device,
+                dtype=form.dtype,
+                device=form.device,
                 requires_grad=value.requires_grad,
             )
             torch._C._set_throw_on_mutable_data_ptr(handle)
@@ -170,53 +194,64 @@ class Pending:
         for place, ids in list(self.ids.items()):
             if storage_of(ids.tensor) == storage:
                 self.ids.pop(place).hold(ids.tensor.clone())
-        for entry in [entry for entry in self._saved if entry[0] == storage]:
-            self._saved.remove(entry)
-            with contextlib.suppress(RuntimeError):  # a backward pass has freed it
-                entry[1]._raw_saved_tensors[entry[2]].register_hooks(_copy, _same)
+        for node, storages in self._saved:
+            while storage in storages:
+                place = storages.index(storage)
+                storages[place] = None
+                with contextlib.suppress(RuntimeError):  # a backward pass has freed it
+                    node._raw_saved_tensors[place].register_hooks(_copy, _same)
 
     def close(self) -> None:
         """Computes what the model has returned or kept, in as few programs as it can."""
         while values := self.live():
             first, *others = values
-            if not self._can_share_a_program(first):
-                others = []
-            num_edges = label(first.step.rows.num_edges)
-            others = [
-                value
-                for value in others
-                if label(value.step.rows.num_edges) == num_edges
-                and self._can_share_a_program(value)
-                and not any(each.is_live for each in value.frontier)
-            ]
-            self.compute([first, *others])
+            self.compute([first, *self._companions(first, others)] if others else values)
         self.ids.clear()
         self._saved.clear()
         self._arguments = []
+
+    def _companions(self, first: Value, others: list[Value]) -> list[Value]:
+        if not self._can_share_a_program(first):
+            return []
+        num_edges = label(first.step.rows.num_edges)
+        return [
+            value
+            for value in others
+            if label(value.step.rows.num_edges) == num_edges
+            and self._can_share_a_program(value)
+            and not any(each.is_live for each in value.frontier)
+        ]
 
     def _can_share_a_program(self, value: Value) -> bool:
         return not (value.is_tapped or value.only_moves_data or self.relatives(value))
 
     def compute(self, values: list[Value], is_captured: bool = False) -> None:
         """See links.py for what it means to be captured."""
-        now = AutogradState.now()
-        is_captured |= self.state.has_forward_grad and not (
-            now.has_forward_grad or now.is_inference
-        )
-        with torch._C.DisableTorchFunction(), self._as_at_the_start(now):
-            first = values[0]
-            if relatives := self.relatives(first):
-                self._compute_alone(first.base or first, is_captured)
-                for value in (*relatives, first):
-                    self._replay(value, is_captured)
-            elif len(values) > 1:
-                self._launch(values, is_captured)
-            else:
-                self._compute_alone(first, is_captured)
-            for value in () if is_captured else self.live():
-                if not value.is_tapped and any(each.has_left_its_anchor for each in value.frontier):
-                    with torch.enable_grad():
-                        _rebind(value.handle(), self._new_handle(value))
+        with torch._C.DisableTorchFunction():
+            if autograd_state() == self.state:
+                self._compute(values, is_captured)
+                return
+            now = AutogradState.now()
+            is_in_a_function = not (now.has_forward_grad or now.is_inference)
+            with self._as_at_the_start(now):
+                self._compute(
+                    values, is_captured or (self.state.has_forward_grad and is_in_a_function)
+                )
+
+    def _compute(self, values: list[Value], is_captured: bool) -> None:
+        first = values[0]
+        if relatives := self.relatives(first):
+            self._compute_alone(first.base or first, is_captured)
+            for value in (*relatives, first):
+                self._replay(value, is_captured)
+        elif len(values) > 1:
+            self._launch(values, is_captured)
+        else:
+            self._compute_alone(first, is_captured)
+        for value in () if is_captured else self.live():
+            if not value.is_tapped and any(each.has_left_its_anchor for each in value.frontier):
+                with torch.enable_grad():
+                    _rebind(value.handle(), self._new_handle(value))
 
     def _compute_alone(self, value: Value, is_captured: bool) -> None:
         if value.only_moves_data:
@@ -256,7 +291,7 @@ class Pending:
             if each in inner and each.step.rows.kind is EDGE:
                 steps = [each.step, *(behind.step for behind in upstream([each.step]))]
                 if any(step.product_at for step in steps) and (
-                    each.is_tapped or _widest_input(steps) >= each.step.size
+                    each.is_tapped or _widest_input(steps) >= each.step.form.size
                 ):
                     return each
         return None
@@ -292,21 +327,28 @@ class Pending:
         is_trained = not keeps_anchor and any(step.requires_grad for step in steps)
         program, inputs = recording.program(is_trained), recording.tensors()
         graphs = graphs_of(recording.ids, self._optimize)
-        taps = [each for each in recording.inner if each.is_live and each.anchor is not None]
+        taps = [
+            each
+            for each in recording.inner
+            if each.handle() is not None and each.anchor is not None
+        ]
         for tap in taps:
             tap.is_tapped = True
         detour = links.detour(values, [use[0] for use in recording.inputs], taps) if taps else None
         shapes = [value.shape for value in values]
-        axes = recording.axes + [value.axis for value in values]
-        call = autograd.Invocation(program, graphs, recording.scalars, shapes, axes, detour)
+        call = autograd.Invocation(
+            program, graphs, recording.scalars, shapes, recording.axes, detour
+        )
         saved = program.saved_inputs if is_trained and not self.is_traced else []
         with torch.set_grad_enabled(is_trained):
             for slot in saved:
                 if recording.inputs[slot][1] is TABLE and self._may_change(inputs[slot]):
                     inputs[slot] = inputs[slot].clone()
-            outputs = autograd.apply(call, *inputs, *(tap.anchor for tap in taps))
-        if node := next((each.grad_fn for each in outputs if saved and each.grad_fn), None):
-            self._saved += [(storage_of(inputs[slot]), node, k) for k, slot in enumerate(saved)]
+            outputs = autograd.apply(call, *inputs, *[tap.anchor for tap in taps])
+        for output in outputs if saved else ():
+            if node := output.grad_fn:
+                self._saved.append((node, [storage_of(inputs[slot]) for slot in saved]))
+                break
         for listener in LISTENERS:
             listener(Launch(program, graphs, recording.bytes_per_edge()))
         recording.report(program)
@@ -317,8 +359,7 @@ class Pending:
         """Unseen, before the backward pass reads it. A gather as written would not have kept it."""
         if self.state.saved_tensor_hooks or not table.requires_grad:
             return True
-        storage = storage_of(table)
-        return any(storage_of(each) == storage for each in self._arguments)
+        return storage_of(table) in map(storage_of, self._arguments)
 
     def _deliver(self, value: Value, result: Tensor, is_captured: bool) -> Tensor:
         handle, anchor = value.handle(), value.anchor

@@ -12,7 +12,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._device import DeviceContext
 
 from edgefuse.compiler.codegen.launch import why_no_kernels
-from edgefuse.compiler.trace.deferred import computed, tensors_in
+from edgefuse.compiler.trace.deferred import computed, pending_value, tensors_in
 from edgefuse.compiler.trace.pending import LISTENERS, Pending
 from edgefuse.compiler.trace.recorder import Recorder
 from edgefuse.compiler.trace.report import Report
@@ -52,13 +52,27 @@ def watched(
     outer = _thread.recorder
     # Under a checkpoint the layer starts afresh, as it will when it is computed again.
     if outer is None or not outer.pending.state.holds() or not _is_watching(outer):
-        return _record(function, args, kwargs, (report,), optimize)
-    before, outer.steps.reports = outer.steps.reports, (*outer.steps.reports, report)
+        return _record(function, args, kwargs, tensors, (report,), optimize)
+    before, outer.pending.reports = outer.pending.reports, (*outer.pending.reports, report)
     outer.joined.append(report)
     try:
         return function(*args, **kwargs)
     finally:
-        outer.steps.reports = before
+        outer.pending.reports = before
+
+
+def aggregated(
+    messages: Tensor, index: Tensor, dim: int, num_rows: int, reduce: str
+) -> Tensor | None:
+    """PyG's `scatter` of pending messages, in one step. None if its calls must be made."""
+    recorder, value = _thread.recorder, pending_value(messages)
+    if not (recorder and value and value.owner is recorder.pending):
+        return None
+    is_on_top = torch.overrides._get_current_function_mode() is recorder
+    if not is_on_top or recorder.pending.is_traced or not recorder.pending.state.holds():
+        return None
+    with torch._C.DisableTorchFunction():
+        return recorder.steps.aggregate(value, index, dim, num_rows, reduce)
 
 
 def _is_watching(recorder: Recorder) -> bool:
@@ -124,14 +138,20 @@ def _why_no_kernels(arguments: Any) -> str | None:
 
 
 def _record(
-    function: Callable[..., Any], args: Any, kwargs: Any, reports: Any, optimize: bool
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    tensors: list[Tensor],
+    reports: Any,
+    optimize: bool,
 ) -> Any:
+    """`tensors` are those among the arguments."""
     if _thread.recorder is not None:
         args, kwargs = computed((args, kwargs))
-    given = tensors_in(args, kwargs)
-    dense = [each for each in given if each.layout is torch.strided and not each.is_nested]
+        tensors = tensors_in(args, kwargs)
+    dense = [each for each in tensors if each.layout is torch.strided and not each.is_nested]
     recorder = Recorder(Pending(dense, optimize))
-    recorder.steps.reports = reports
+    recorder.pending.reports = reports
     outer, _thread.recorder = _thread.recorder, recorder
     try:
         with recorder:
@@ -175,7 +195,7 @@ def _wrap_graph(module: fx.GraphModule) -> None:
     def fused_graph(*inputs: Any) -> Any:
         if is_transformed():
             return inner.forward(*inputs)
-        return _record(inner.forward, inputs, {}, (), optimize=False)
+        return _record(inner.forward, inputs, {}, tensors_in(inputs), (), optimize=False)
 
     outer = fx.Graph()
     inputs = [outer.node_copy(node) for node in inner.graph.find_nodes(op="placeholder")]
