@@ -360,3 +360,13 @@ def test_a_second_derivative_through_abs(device):
         (forces,) = torch.autograd.grad(function(x, edge_index).abs().sum(), x, create_graph=True)
         found.append(torch.autograd.grad(forces.square().sum(), x))
     assert_close(*found)
+
+
+def test_a_card_that_is_too_old_gets_no_kernels_beside_a_newer_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7 + device.index, 5))
+    monkeypatch.setattr(launch.nvrtc, "version", lambda: (13, 0))
+    monkeypatch.setattr(launch, "build_failure", lambda unit: None)
+    why_not = launch.why_no_kernels.__wrapped__
+    with pytest.warns(UserWarning, match="compute capability 8.0 or newer"):
+        assert why_not(torch.device("cuda", 0))
+    assert why_not(torch.device("cuda", 1)) is None

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.modules import module as torch_module
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import Linear, MessagePassing, aggr
 
@@ -18,7 +17,7 @@ from edgefuse.context import is_exporting_to_onnx, is_intercepted, is_tracing
 from edgefuse.graph import Graph
 from edgefuse.graph.cache import find
 from edgefuse.nn._edges import Edges, GraphSize, as_pyg_arguments, resolve
-from edgefuse.nn._patches import GENERATED, StockCode, helpers_of, is_pygs, original
+from edgefuse.nn._patches import GENERATED, GLOBAL_HOOKS, StockCode, helpers_of, is_pygs, original
 from edgefuse.nn._scripting import swap_class_while_scripting
 from edgefuse.nn._watched import call_fused
 from edgefuse.ops.graph_part import GraphPart
@@ -46,10 +45,6 @@ REPLACEMENTS: dict[type, type] = {}
 """Our layer for each of PyG's."""
 _LIBRARIES = ("torch_geometric.", "edgefuse.")
 _PLAIN_TENSORS = (Tensor, Parameter)
-_GLOBAL_HOOKS = (
-    *(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks),
-    *(torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks),
-)
 _LINEAR_FORWARD = original(Linear, "forward")
 
 
@@ -58,7 +53,7 @@ def plain_parameters(*linears: Module) -> list[tuple[Tensor, Tensor | None]] | N
 
     Only then can nobody tell that a layer reads the weights, and does not call the module.
     """
-    if Linear.forward is not _LINEAR_FORWARD or any(_GLOBAL_HOOKS):
+    if Linear.forward is not _LINEAR_FORWARD or any(GLOBAL_HOOKS):
         return None
     found: list[tuple[Tensor, Tensor | None]] = []
     for linear in linears:
@@ -223,7 +218,7 @@ class FusedLayer(MessagePassing):
                 self._last_fallback = None
         elif is_exporting_to_onnx():
             return "it is being exported to ONNX"
-        if any(_GLOBAL_HOOKS) and not isinstance(edge_index, GraphPart):
+        if any(GLOBAL_HOOKS) and not isinstance(edge_index, GraphPart):
             return "a hook is registered on all modules, and so on the aggregation module"
         is_usual = (
             type(x) is Tensor

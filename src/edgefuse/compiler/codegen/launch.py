@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.backends.card import too_old_reason
 from edgefuse.backends.tuned import stored_settings
 from edgefuse.compiler.codegen.binding import AddRows, Binding, Extent, Setup, Tasks, sum_rows
 from edgefuse.compiler.codegen.emit import Emitter
@@ -40,7 +41,7 @@ def why_no_kernels(device: torch.device) -> str | None:
     if device.type in LAUNCHERS:
         try:
             find_toolchain("cpu") if device.type == "cpu" else nvrtc.version()
-            why = build_failure(Unit(device.type, "rows"))
+            why = too_old_reason(device) or build_failure(Unit(device.type, "rows"))
         except BuildError as error:
             why = str(error)
     if why and device.type != "meta":
