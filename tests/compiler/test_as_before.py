@@ -20,6 +20,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.explain import Explainer, GNNExplainer
 
 import edgefuse as ef
+from edgefuse.compiler.codegen import launch
 
 
 class Gated(pyg.MessagePassing):
