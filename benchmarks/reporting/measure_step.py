@@ -20,11 +20,12 @@ from reporting.measure import failures_as
 from reporting.steps import StepResult
 from reporting.store import WRONG
 
-_SECONDS = 0.3
+_SECONDS = {"cuda": 0.3, "cpu": 4.0}
 # Eager calls, the one that records, and a replay.
 _CALLS_TO_REPLAY = 5
 # In fp32, a ReLU or a max that rounds the other way moves a gradient by far more than the rounding.
 _LEAST_TOLERANCE = 2e-3
+
 
 _prepared = {}
 
@@ -51,13 +52,14 @@ def prepare(setup, step):
 
 
 @failures_as(StepResult)
-def measure(_, step):
+def measure(setup, step):
     training, result = _prepared.pop(step)
 
     def median(iters, warmup):
         return measure_time(training.next, training.device, iters=iters, warmup=warmup).median
 
-    count = max(round(1e3 * _SECONDS / median(1, warmup=1)), training.num_batches, 3)
+    budget_ms = 1e3 * _SECONDS[training.device.type] / setup.shrink
+    count = max(round(budget_ms / median(1, warmup=1)), training.num_batches, 5)
     return result._replace(ms=median(count, warmup=0), device_ms=_kernel_milliseconds(training))
 
 

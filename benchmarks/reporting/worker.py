@@ -1,5 +1,6 @@
 """Measuring in another process, so that a kernel's fault costs only its own case."""
 
+import ctypes
 import importlib
 import multiprocessing
 import os
@@ -18,6 +19,8 @@ from reporting.store import CRASHED, Result
 multiprocessing.set_forkserver_preload(
     ["torch._dynamo", "edgefuse.harness.bench.pyg_peer", "edgefuse.data"]
 )
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 class Setup(NamedTuple):
@@ -89,10 +92,9 @@ class Worker:
 
     def _call(self, function, *args):
         if self._pool is None:
-            context = multiprocessing.get_context(
-                "forkserver" if self._setup.device_type == "cpu" else "spawn"
-            )
-            self._pool = ProcessPoolExecutor(1, context, _start, (self._no_tuning.name,))
+            on_cpu = self._setup.device_type == "cpu"
+            context = multiprocessing.get_context("forkserver" if on_cpu else "spawn")
+            self._pool = ProcessPoolExecutor(1, context, _start, (self._no_tuning.name, on_cpu))
         return self._pool.submit(_run, function, self._setup, *args).result()
 
     def stop(self):
@@ -101,9 +103,18 @@ class Worker:
         self._pool = None
 
 
-def _start(empty_folder):
+def _start(empty_folder, on_cpu):
     os.environ["EDGEFUSE_TUNING_DIR"] = empty_folder  # the page shows the default settings
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # cases compile side by side instead
+    if on_cpu:
+        _keep_freed_memory()
+
+
+def _keep_freed_memory():
+    """By default each large tensor is mapped anew, and PyG's step is then mostly page faults."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _run(function, *args):
