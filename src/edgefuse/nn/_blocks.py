@@ -182,9 +182,3 @@ class Outputs:
     def _drop_unused(self, readers: Sequence[int], grads: Any, _: Any) -> Any:
         pairs = zip(grads, readers, strict=True)
         return tuple([grad if bits & self._used else None for grad, bits in pairs])
-
-
-def is_unobserved(module: torch.nn.Module) -> bool:
-    """Whether a call of it would run no hook of its own and no patch."""
-    forward = module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module)
-    return not (forward or module._backward_pre_hooks or module._backward_hooks)

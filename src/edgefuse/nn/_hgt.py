@@ -17,14 +17,13 @@ from edgefuse.nn._blocks import (
     BlockGraph,
     Outputs,
     are_edge_lists,
-    is_unobserved,
     lay_out,
     plan_blocks,
     small_graph,
     why_no_blocks,
 )
 from edgefuse.nn._pairs import Pairs, for_gathering, graph_of, sum_along
-from edgefuse.nn._patches import StockCode
+from edgefuse.nn._patches import StockCode, is_unobserved
 from edgefuse.nn._relational import HeteroLinear, is_plain
 
 __all__ = ["HGTConv"]

@@ -69,6 +69,12 @@ def original(owner: Any, name: str) -> Any:
     return function if name not in GENERATED and is_pygs(function) else None
 
 
+def is_unobserved(module: torch.nn.Module) -> bool:
+    """Whether a call of it would run no hook of its own and no patch."""
+    forward = module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module)
+    return not (forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 _SUM_AND_MEAN = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
 _SUM_AND_MEAN_CODE = StockCode(
     (owner, name, owner)
@@ -86,7 +92,5 @@ def plain_sum_or_mean(aggregation: Any) -> str | None:
     if reduce is None or _SUM_AND_MEAN_CODE.replaced() or any(GLOBAL_HOOKS):
         return None
     own = vars(aggregation)
-    is_patched = "forward" in own or "reduce" in own or "_compiled_call_impl" in own
-    forward = aggregation._forward_pre_hooks or aggregation._forward_hooks
-    backward = aggregation._backward_pre_hooks or aggregation._backward_hooks
-    return None if is_patched or forward or backward else reduce
+    is_patched = "reduce" in own or "_compiled_call_impl" in own
+    return reduce if is_unobserved(aggregation) and not is_patched else None

@@ -17,13 +17,13 @@ from edgefuse.nn._blocks import (
     BlockGraph,
     Outputs,
     are_edge_lists,
-    is_unobserved,
     lay_out,
     plan_blocks,
     small_graph,
     why_no_blocks,
 )
 from edgefuse.nn._pairs import Pairs, graph_of, product_dtype, sum_along
+from edgefuse.nn._patches import is_unobserved
 from edgefuse.nn._propagation import widen
 from edgefuse.nn._relational import is_plain
 
