@@ -16,13 +16,24 @@ Messages messages_of(Inputs& in, const Call& call, const Optional& x, const Opti
           call.relu};
 }
 
+Windows windows_of(const Plan& plan) {
+  return {.pieces = static_cast<Piece*>(plan.pieces),
+          .rows = static_cast<int32_t*>(plan.window_rows),
+          .sources = static_cast<int32_t*>(plan.tile_sources),
+          .bitmaps = static_cast<uint64_t*>(plan.tile_bitmaps),
+          .num_pieces = static_cast<int32_t>(plan.num_pieces),
+          .num_slots = static_cast<int32_t>(plan.num_split_pieces),
+          .team_shift = static_cast<int32_t>(plan.team_shift)};
+}
+
 void launch(const AggregateCall& call) {
   const Rows rows = rows_of(call.by_dst);
   if (rows.num_rows == 0) return;
   Inputs in(call.x, call.stream, joins_heads(call.weight));
   launch(Aggregate{rows, in.shape, messages_of(in, call, call.x, call.weight),
                    static_cast<Reduce>(call.reduction), in.dense(call.own_offset),
-                   static_cast<Element*>(call.out), static_cast<int32_t*>(call.argmax)},
+                   static_cast<Element*>(call.out), static_cast<int32_t*>(call.argmax),
+                   windows_of(plan_at(call.by_dst))},
          call.x, call.stream);
 }
 
@@ -56,9 +67,9 @@ void launch(const EdgeSumCall& call) {
          call.values, call.stream);
 }
 
-// With a strip, `result` holds fp32 zeros to add to. With 0 for it, it is the gradient to write.
+// On the CPU, `result` holds fp32 zeros to add to. On a GPU, it is the gradient to write.
 void scatter_to_argmax(Tensor edge_index, int64_t dst_axis, int64_t num_loops, Tensor grad_out,
-                       Tensor argmax, Optional weight, int64_t strip_columns, Tensor result,
+                       Tensor argmax, Optional weight, int64_t most_shared_blocks, Tensor result,
                        int64_t stream) {
   Inputs in(grad_out, stream);
   launch(ScatterToArgmax{.by_dst = edges_of(edge_index, dst_axis, num_loops),
@@ -67,10 +78,10 @@ void scatter_to_argmax(Tensor edge_index, int64_t dst_axis, int64_t num_loops, T
                          .width = in.shape.heads * in.shape.width,
                          .grad_out = in.dense<Element>(grad_out),
                          .argmax = in.dense<int32_t>(argmax),
-                         .sums = strip_columns ? pointer<float>(result) : nullptr,
+                         .sums = result.is_cuda() ? nullptr : pointer<float>(result),
                          .weight = in.dense(weight),
-                         .strip_columns = static_cast<int32_t>(strip_columns),
-                         .grad_x = strip_columns ? nullptr : pointer<Element>(result)},
+                         .most_shared_blocks = static_cast<int32_t>(most_shared_blocks),
+                         .grad_x = result.is_cuda() ? pointer<Element>(result) : nullptr},
          result, stream);
 }
 

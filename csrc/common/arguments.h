@@ -113,6 +113,25 @@ struct Messages {
   bool relu;
 };
 
+// All of a window's tiles, or some of a long one's.
+struct Piece {
+  int32_t window;
+  int32_t first_tile;
+  int32_t end_tile;
+  Slots slots;  // the window's pieces. Split ones come first, so an index is also a slot.
+};
+
+// The adjacency matrix as tiles of 64 destinations and 32 sources. graph/windows.py builds it.
+struct Windows {
+  const Piece* pieces;
+  const int32_t* rows;      // [windows, 64]: the destinations, and kNone after the last
+  const int32_t* sources;   // [tiles, 32]; kNone for padding
+  const uint64_t* bitmaps;  // [tiles, 32]: the edges, as each lane needs them for two mma steps
+  int32_t num_pieces;
+  int32_t num_slots;
+  int32_t team_shift;  // log2 of the warps that share a piece
+};
+
 // SpMM, with sum, min or max as the reduction.
 struct Aggregate {
   Rows by_dst;
@@ -122,6 +141,7 @@ struct Aggregate {
   const float* own_offset;  // plain sums: adds (1 + *own_offset) * x[i] to row i, as GIN does
   Element* out;
   int32_t* argmax;  // min and max: the edge that gave each output; kNone in an empty row
+  Windows windows;  // optional, for sums on a GPU
 };
 
 // Gradients of x and attr where they are not themselves a plain aggregation.
@@ -143,11 +163,11 @@ struct ScatterToArgmax {
   int32_t width;
   const Element* grad_out;  // dense
   const int32_t* argmax;    // dense
-  float* sums;              // zeroed
+  float* sums;              // on the CPU: zeros to add to
   // The rest is for the GPU alone.
-  const float* weight;    // [E], optional
-  int32_t strip_columns;  // of `sums`, that are added to at a time
-  Element* grad_x;        // in place of `sums`, to add a column at a time
+  const float* weight;         // [E], optional
+  int32_t most_shared_blocks;  // that may divide a column's sources, to sum them in shared memory
+  Element* grad_x;
 };
 
 // SDDMM: out[e, head] = message . x_dst[i], over the columns whose argmax is e if `argmax` is

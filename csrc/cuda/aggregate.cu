@@ -8,6 +8,7 @@
 #include "cuda/pad.h"
 #include "cuda/reduction.cuh"
 #include "cuda/scatter.cuh"
+#include "cuda/tile_sum.cuh"
 #include "cuda/walk.cuh"
 
 namespace edgefuse {
@@ -20,27 +21,6 @@ enum class Form {
   kScaled,     // weights and source scales, of heads at least a quad wide
   kGeneral,    // also attr and relu
 };
-
-template <Reduce kReduce>
-__device__ void write_row(const Aggregate& call, const Lane& lane, const Columns& cols,
-                          const Reduction<kReduce>& state, float scale) {
-  Floats out;
-  if constexpr (kReduce == Reduce::kSum) {
-    EF_UNROLL
-    for (int c = 0; c < kLaneValues; ++c) out[c] = state.sum[c] * scale;
-    if (call.own_offset) {
-      const Row own = cols.load(call.messages.x, lane.item.row, true);
-      const float factor = 1.0f + __ldg(call.own_offset);
-      EF_UNROLL
-      for (int c = 0; c < kLaneValues; ++c) out[c] += factor * own[c];
-    }
-  } else {
-    EF_UNROLL
-    for (int c = 0; c < kLaneValues; ++c) out[c] = lane.length() > 0 ? state.best[c] * scale : 0.0f;
-    cols.store(call.argmax, lane.item.row, state.argmax);
-  }
-  cols.store(call.out, lane.item.row, out);
-}
 
 // The fallback for the few items that hold a NaN: min or max, an edge at a time.
 template <Reduce kReduce>
@@ -70,7 +50,8 @@ enum class Fit {
 template <Reduce kReduce, Form kForm, Fit kFit>
 constexpr Tuning kForward = [] {
   if (kForm == Form::kGeneral) return kGeneralTuning;
-  if (kReduce != Reduce::kSum) return kExtremeTuning;
+  if (kReduce != Reduce::kSum)
+    return kHalf && kForm == Form::kBare ? kPackedTuning : kExtremeTuning;
   Tuning tuning = kFit == Fit::kShortRows ? kShortSumTuning : kSumTuning;
   if (kFit == Fit::kWideGroups) tuning.holders = tuning.batch;
   return tuning;
@@ -82,6 +63,7 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
   constexpr Tuning kTuning = kForward<kReduce, kForm, kFit>;
   constexpr int kBatch = kTuning.batch;
   constexpr bool kGeneral = kForm == Form::kGeneral, kSum = kReduce == Reduce::kSum;
+  constexpr bool kPacked = kHalf && !kSum && kForm == Form::kBare;
   const Messages& messages = call.messages;
   using RowWalk = EF_WALK(kTuning);
   using Batch = typename RowWalk::Batch;
@@ -92,7 +74,9 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
   // EVOLVE-BLOCK-START reduce-rows for sum, extreme
   while (walk.next_item()) {
     const float scale = node_scale(messages.dst_scale, lane.item.row, lane.has_row());
-    Reduction<kReduce> state(kSum ? kNone : walk.first_edge());
+    const int first_edge = kSum ? kNone : walk.first_edge();
+    Reduction<kReduce> state(first_edge);
+    PackedExtreme<kReduce> packed(first_edge);
     [[maybe_unused]] Row x[kBatch], attr[kBatch];
     std::conditional_t<kForm == Form::kOneFactor, OneFactor<Batch>, Factors<kBatch, !kGeneral>>
         factors;
@@ -113,7 +97,9 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
       for (int i = 0; i < kBatch; ++i) {
         const float factor = kForm == Form::kBare ? 1.0f : factors[i];
         const int edge = kSum ? kNone : batch.edge(i);
-        if constexpr (!kSum && !kGeneral) {
+        if constexpr (kPacked) {
+          if (batch.has(i)) packed.add(x[i], edge);
+        } else if constexpr (!kSum && !kGeneral) {
           EF_UNROLL
           for (int c = 0; c < kLaneValues; ++c) {
             state.add_non_nan(c, x[i][c] * factor, edge);
@@ -132,6 +118,7 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
         }
       }
     });
+    if constexpr (kPacked) nan_probe = packed.unpack(state);
     if constexpr (!kSum && !kGeneral) {
       if (__builtin_expect(nan_probe != nan_probe, false)) {
         state = reduce_with_nan<kReduce>(call, lane, cols);
@@ -242,41 +229,64 @@ void run_reduction(const Aggregate& call, const Runtime& runtime) {
   }
 }
 
-void scatter_into_rows(const ScatterToArgmax& call, const Runtime& runtime) {
-  const int strip = std::bit_ceil<unsigned>(std::min(call.width, call.strip_columns));
-  const int64_t threads = ceil_div<int64_t>(call.num_dst, kThreadUpdates) * strip;
-  const dim3 grid(ceil_div<int64_t>(threads, kScatterThreads), ceil_div(call.width, strip));
-  launch_pdl(add_to_rows, {grid, dim3(kScatterThreads)}, runtime, call,
-             std::countr_zero<unsigned>(strip));
-}
-
-void scatter_by_columns(const ScatterToArgmax& call, const Runtime& runtime) {
-  const int most_columns = std::min(call.width, kStripColumns);
-  const int64_t sum_bytes = most_columns * call.num_src * sizeof(float);
-  const auto updates = runtime.allocate(most_columns * call.num_dst * sizeof(Update));
-  const auto sums = runtime.allocate(sum_bytes);
-  check(cudaMemsetAsync(sums.get(), 0, sum_bytes, enter(runtime)));
-  for (int first = 0; first < call.width; first += kStripColumns) {
-    const Strip strip{first, std::min(call.width - first, kStripColumns),
-                      static_cast<Update*>(updates.get()), static_cast<float*>(sums.get())};
-    const auto launch = [&](auto kernel, int64_t rows, int64_t block_rows, int columns) {
-      const dim3 grid(ceil_div(rows, block_rows), columns);
-      launch_pdl(kernel, {grid, dim3(kScatterThreads)}, runtime, call, strip);
-    };
-    launch(list_updates, call.num_dst, kTileRows, 1);
-    launch(add_to_columns, call.num_dst, kScatterThreads * kThreadUpdates, strip.columns);
-    launch(write_rows, call.num_src, kTileRows, 1);
-  }
+void sum_on_tiles(const Aggregate& call, const Runtime& runtime) {
+  const Windows& windows = call.windows;
+  const int strips = ceil_div(call.shape.width, kWarpFeatures);
+  const int64_t split = int64_t{windows.num_slots} * strips;
+  const auto partials = split ? runtime.allocate(split * sizeof(WarpMemory::sums)) : nullptr;
+  const auto arrivals = split ? arrival_counters(split * kTileWarps, runtime) : nullptr;
+  const int64_t warps = int64_t{windows.num_pieces} * strips << windows.team_shift;
+  launch_pdl(
+      call.messages.src_scale ? tile_sum<true> : tile_sum<false>,
+      {dim3(ceil_div<int64_t>(warps, kTileWarps)), dim3(kBlockThreads)}, runtime, call, strips,
+      MergeSpace{static_cast<uint4*>(partials.get()), static_cast<unsigned*>(arrivals.get())});
 }
 
 }  // namespace
 
 void run(const ScatterToArgmax& call, const Runtime& runtime) {
-  (call.sums ? scatter_into_rows : scatter_by_columns)(call, runtime);
+  const int block_sources =
+      allow_all_shared_memory<sum_in_shared>(runtime) / FixedPointSums<true>::kBytes;
+  const bool in_shared =
+      std::max(call.num_src, call.num_dst) <= int64_t{call.most_shared_blocks} * block_sources;
+  const int64_t update_bytes = call.num_dst * sizeof(Update);
+  const int64_t sum_bytes =
+      call.num_src * (in_shared ? sizeof(float) : FixedPointSums<false>::kBytes);
+  // As many columns at a time as stay in L2 from one launch to the next.
+  constexpr int64_t kStripBytes = 40 << 20, kMostTiles = 1024;
+  const int tiles =
+      std::clamp<int64_t>(kStripBytes / (kTileColumns * (update_bytes + sum_bytes)), 1, kMostTiles);
+  const int most_columns = std::min(tiles * kTileColumns, call.width);
+  const auto updates = runtime.allocate(most_columns * update_bytes);
+  const auto sums = runtime.allocate(most_columns * sum_bytes);
+  if (!in_shared) check(cudaMemsetAsync(sums.get(), 0, most_columns * sum_bytes, enter(runtime)));
+
+  for (int first = 0; first < call.width; first += most_columns) {
+    const Strip strip{first, std::min(call.width - first, most_columns),
+                      static_cast<Update*>(updates.get()), sums.get(), most_columns * call.num_src};
+    const auto launch = [&](auto kernel, int64_t rows, int64_t block_rows, int block_columns) {
+      const dim3 grid(ceil_div(rows, block_rows), ceil_div(strip.columns, block_columns));
+      launch_pdl(kernel, {grid, dim3(kScatterThreads)}, runtime, call, strip);
+    };
+    launch(list_updates, call.num_dst, kTileRows, kTileColumns);
+    if (in_shared) {
+      const int blocks = ceil_div<int64_t>(call.num_src, block_sources);
+      const int sources = ceil_div<int64_t>(call.num_src, blocks);
+      const size_t bytes = sources * FixedPointSums<true>::kBytes;
+      launch_pdl(sum_in_shared, {dim3(blocks, strip.columns), dim3(kLargestBlock), bytes}, runtime,
+                 call, strip, sources);
+    } else {
+      launch(sum_in_l2<false>, call.num_dst, kScatterThreads * kThreadUpdates, 1);
+      launch(sum_in_l2<true>, call.num_dst, kScatterThreads * kThreadUpdates, 1);
+    }
+    launch(in_shared ? write_rows<true> : write_rows<false>, call.num_src, kTileRows, kTileColumns);
+  }
 }
 
 void run(const Aggregate& call, const Runtime& runtime) {
-  if (call.reduce == Reduce::kSum) run_reduction<Reduce::kSum>(call, runtime);
+  const bool on_tiles = call.windows.pieces && !call.messages.weight && !is_general(call.messages);
+  if (call.reduce == Reduce::kSum)
+    (on_tiles ? sum_on_tiles : run_reduction<Reduce::kSum>)(call, runtime);
   if (call.reduce == Reduce::kMax) run_reduction<Reduce::kMax>(call, runtime);
   if (call.reduce == Reduce::kMin) run_reduction<Reduce::kMin>(call, runtime);
 }

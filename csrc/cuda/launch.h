@@ -63,6 +63,19 @@ void launch_pdl(void (*kernel)(Parameters...), const Geometry& geometry, const R
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+// Lifts a kernel's limit of 48 KiB of dynamic shared memory, and says how many bytes it may have.
+template <auto kKernel>
+int allow_all_shared_memory(const Runtime& runtime) {
+  thread_local int known_device = kNone, bytes = 0;
+  if (known_device != runtime.device) {
+    enter(runtime);
+    check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, runtime.device));
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    known_device = runtime.device;
+  }
+  return bytes;
+}
+
 // For heads that can each occupy `lanes_wanted` lanes.
 inline Layout lane_layout(int heads, int lanes_wanted, int max_head_lanes, int max_group_lanes) {
   const auto log2_up = [](unsigned count) -> int { return std::bit_width(count - 1); };

@@ -1,22 +1,41 @@
-// The gradient of min and max as a scatter-add: atomicAdd to the source of each output's argmax.
+// The gradient of min and max as a scatter-add to the source of each output's argmax. It costs the
+// same at any degree, and its sums are in fixed point, so their order does not matter.
 //
-// Neighbouring outputs have different sources, so each atomic touches a sector of its own. That is
-// several times cheaper in L2 than in DRAM, so both methods take as many columns as fit in L2.
+// Neighbouring columns have different sources, so a row's atomics would each touch a sector of
+// their own. So a strip's updates are transposed, added a column at a time, and transposed back.
+// One column's sums stay in shared memory or, on a large graph, in L2.
 #pragma once
 
 #include "cuda/columns.cuh"
+#include "cuda/fixed_point.cuh"
 
 namespace edgefuse {
 namespace {
 
 constexpr int kScatterThreads = 256;
 constexpr int kThreadUpdates = 4;
+// The transpositions go through tiles of this shape.
+constexpr int kTileColumns = 16;
+constexpr int kTileRows = kScatterThreads * kThreadUpdates / kTileColumns;
 
 struct alignas(8) Update {
   int source;  // kNone if there is nothing to add
   float value;
 };
 using Updates = Array<Update, kThreadUpdates>;
+
+struct Strip {
+  int first_column;
+  int columns;
+  Update* updates;  // [columns, num_dst]
+  // [columns, num_src]: floats from shared memory, or else fixed-point sums, zero before and after.
+  void* sums;
+  int64_t sums_capacity;
+};
+
+__device__ FixedPointSums<false> sums_in_l2(const ScatterToArgmax& call, const Strip& strip) {
+  return {strip.sums, strip.sums_capacity, call.num_dst};
+}
 
 // The updates of one column, in consecutive rows.
 __device__ Updates find_updates(const ScatterToArgmax& call, int64_t first_row, int column) {
@@ -33,98 +52,115 @@ __device__ Updates find_updates(const ScatterToArgmax& call, int64_t first_row, 
   EF_UNROLL
   for (int i = 0; i < kThreadUpdates; ++i) {
     const bool exists = argmax[i] != kNone;
-    updates[i] = {exists ? call.by_dst.neighbour(argmax[i]) : kNone,
-                  head_scalar(call.weight, argmax[i], 1, 0, exists, 1.0f) * to_float(grad[i])};
+    const int source = exists ? call.by_dst.neighbour(argmax[i]) : kNone;
+    const float value = head_scalar(call.weight, argmax[i], 1, 0, exists, 1.0f) * to_float(grad[i]);
+    updates[i] = {value == 0.0f ? kNone : source, value};
   }
   return updates;
 }
 
-// Adds directly to the rows, in strips of 2^strip_shift columns, one strip after another.
-__global__ __launch_bounds__(kScatterThreads) void add_to_rows(ScatterToArgmax call,
-                                                               int strip_shift) {
-  pdl_wait();
-  const int64_t thread = int64_t{blockIdx.x} * kScatterThreads + threadIdx.x;
-  const int column = (blockIdx.y << strip_shift) + (thread & ((1 << strip_shift) - 1));
-  const Updates updates = find_updates(call, (thread >> strip_shift) * kThreadUpdates, column);
-  for (const Update& update : updates.values) {
-    if (update.source == kNone) continue;
-    atomicAdd(call.sums + int64_t{update.source} * call.width + column, update.value);
-  }
-}
-
-// Where L2 cannot hold even one cache line for each source, it can still hold one column. So each
-// strip's updates are transposed, added a column at a time, and the sums transposed back.
-constexpr int kStripColumns = 16;
-constexpr int kTileRows = kScatterThreads * kThreadUpdates / kStripColumns;
-
-struct Strip {
-  int first_column;
-  int columns;
-  Update* updates;  // [columns, num_dst]
-  float* sums;      // [columns, num_src]; zero before and after
-};
-
-// Calls visit(row, column) for this thread's places in its block's tile. Neighbouring lanes get
-// neighbouring rows.
+// Calls visit(row, column, index) for this thread's places in its block's tile, where `index` is
+// into [columns, num_rows]. Neighbouring lanes get neighbouring rows.
 template <class Visit>
 __device__ void down_columns(int64_t num_rows, const Strip& strip, Visit visit) {
-  const int row = threadIdx.x % kTileRows;
-  if (int64_t{blockIdx.x} * kTileRows + row >= num_rows) return;
+  const int row = threadIdx.x % kTileRows, left = blockIdx.y * kTileColumns;
+  const int64_t top = int64_t{blockIdx.x} * kTileRows;
+  if (top + row >= num_rows) return;
   EF_UNROLL
   for (int i = 0; i < kThreadUpdates; ++i) {
     const int column = (i * kScatterThreads + threadIdx.x) / kTileRows;
-    if (column < strip.columns) visit(row, column);
+    if (left + column < strip.columns) visit(row, column, (left + column) * num_rows + top + row);
   }
 }
 
 __global__ __launch_bounds__(kScatterThreads) void list_updates(ScatterToArgmax call, Strip strip) {
   pdl_wait();
-  __shared__ Update tile[kStripColumns][kTileRows + 1];
-  const int64_t top = int64_t{blockIdx.x} * kTileRows;
-  const int column = threadIdx.x % kStripColumns,
-            row = threadIdx.x / kStripColumns * kThreadUpdates;
-  const Updates updates = find_updates(call, top + row, strip.first_column + column);
+  __shared__ Update tile[kTileColumns][kTileRows + 1];
+  const int column = threadIdx.x % kTileColumns, row = threadIdx.x / kTileColumns * kThreadUpdates;
+  const Updates updates = find_updates(call, int64_t{blockIdx.x} * kTileRows + row,
+                                       strip.first_column + blockIdx.y * kTileColumns + column);
   EF_UNROLL
   for (int i = 0; i < kThreadUpdates; ++i) tile[column][row + i] = updates[i];
   __syncthreads();
-  down_columns(call.num_dst, strip, [&](int row, int column) {
-    strip.updates[column * call.num_dst + top + row] = tile[column][row];
+  down_columns(call.num_dst, strip, [&](int row, int column, int64_t index) {
+    strip.updates[index] = tile[column][row];
   });
 }
 
-__global__ __launch_bounds__(kScatterThreads) void add_to_columns(ScatterToArgmax call,
-                                                                  Strip strip) {
-  pdl_wait();
+// Calls visit(source, value) for this thread's share of the block's column, from `first_row` on.
+template <int kCount, class Visit>
+__device__ void visit_updates(const ScatterToArgmax& call, const Strip& strip, int64_t first_row,
+                              Visit visit) {
   const auto* updates = reinterpret_cast<const int2*>(strip.updates + blockIdx.y * call.num_dst);
-  int2 held[kThreadUpdates];
+  int2 held[kCount];
   EF_UNROLL
-  for (int i = 0; i < kThreadUpdates; ++i) {
-    const int64_t row = (int64_t{blockIdx.x} * kThreadUpdates + i) * kScatterThreads + threadIdx.x;
-    held[i] = row < call.num_dst ? __ldcs(updates + row) : make_int2(kNone, 0);
+  for (int i = 0; i < kCount; ++i) {
+    const int64_t row = first_row + i * blockDim.x + threadIdx.x;
+    held[i] = row < call.num_dst ? __ldcg(updates + row) : make_int2(kNone, 0);
   }
-  for (const auto [source, value] : held) {
-    if (source == kNone) continue;
-    atomicAdd(strip.sums + blockIdx.y * call.num_src + source, __int_as_float(value));
+  EF_UNROLL
+  for (const int2 update : held) {
+    if (update.x != kNone) visit(update.x, __int_as_float(update.y));
   }
 }
 
+// A block sums `num_sources` consecutive sources in one column, and reads all of its updates.
+__global__ __launch_bounds__(kLargestBlock) void sum_in_shared(ScatterToArgmax call, Strip strip,
+                                                               int num_sources) {
+  constexpr int kInFlight = 8;
+  extern __shared__ uint64_t memory[];
+  const FixedPointSums<true> sums(memory, num_sources, call.num_dst);
+  const int first_source = blockIdx.x * num_sources;
+  const int count = min(num_sources, static_cast<int>(call.num_src) - first_source);
+  const auto pass = [&](auto take) {
+    __syncthreads();
+    for (int64_t row = 0; row < call.num_dst; row += kInFlight * blockDim.x) {
+      visit_updates<kInFlight>(call, strip, row, [&](int source, float value) {
+        const int own = source - first_source;
+        if (own >= 0 && own < count) take(own, value);
+      });
+    }
+  };
+  for (int own = threadIdx.x; own < count; own += blockDim.x) sums.clear(own);
+  pdl_wait();
+  pass([&](int own, float value) { sums.fit(own, value); });
+  pass([&](int own, float value) { sums.add(own, value); });
+  __syncthreads();
+  float* const out = static_cast<float*>(strip.sums) + blockIdx.y * call.num_src + first_source;
+  for (int own = threadIdx.x; own < count; own += blockDim.x) out[own] = sums[own];
+}
+
+// One of the two passes. The blocks of a column start together, so its sums stay in L2.
+template <bool kAdds>
+__global__ __launch_bounds__(kScatterThreads) void sum_in_l2(ScatterToArgmax call, Strip strip) {
+  pdl_wait();
+  const auto sums = sums_in_l2(call, strip);
+  const int64_t first_row = int64_t{blockIdx.x} * kThreadUpdates * kScatterThreads;
+  visit_updates<kThreadUpdates>(call, strip, first_row, [&](int source, float value) {
+    const int64_t sum = blockIdx.y * call.num_src + source;
+    kAdds ? sums.add(sum, value) : sums.fit(sum, value);
+  });
+}
+
+template <bool kFromShared>
 __global__ __launch_bounds__(kScatterThreads) void write_rows(ScatterToArgmax call, Strip strip) {
   pdl_wait();
-  __shared__ float tile[kStripColumns][kTileRows + 1];
-  const int64_t top = int64_t{blockIdx.x} * kTileRows;
-  const auto sum = [&](int row, int column) -> float& {
-    return strip.sums[column * call.num_src + top + row];
-  };
-  down_columns(call.num_src, strip,
-               [&](int row, int column) { tile[column][row] = sum(row, column); });
+  __shared__ float tile[kTileColumns][kTileRows + 1];
+  const auto sums = sums_in_l2(call, strip);
+  down_columns(call.num_src, strip, [&](int row, int column, int64_t index) {
+    tile[column][row] = kFromShared ? static_cast<const float*>(strip.sums)[index] : sums[index];
+  });
   __syncthreads();
-  down_columns(call.num_src, strip, [&](int row, int column) { sum(row, column) = 0.0f; });
-  const int column = threadIdx.x % kStripColumns;
+  if constexpr (!kFromShared) {
+    down_columns(call.num_src, strip, [&](int, int, int64_t index) { sums.clear(index); });
+  }
+  const int64_t top = int64_t{blockIdx.x} * kTileRows;
+  const int column = threadIdx.x % kTileColumns, in_strip = blockIdx.y * kTileColumns + column;
   EF_UNROLL
   for (int i = 0; i < kThreadUpdates; ++i) {
-    const int row = (i * kScatterThreads + threadIdx.x) / kStripColumns;
-    if (top + row >= call.num_src || column >= strip.columns) return;
-    call.grad_x[(top + row) * call.width + strip.first_column + column] =
+    const int row = (i * kScatterThreads + threadIdx.x) / kTileColumns;
+    if (top + row >= call.num_src || in_strip >= strip.columns) return;
+    call.grad_x[(top + row) * call.width + strip.first_column + in_strip] =
         to_element(tile[column][row]);
   }
 }

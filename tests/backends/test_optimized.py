@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import conformance
 from support.conformance import CASES, Case, check
-from support.graphs import KINDS, Topology, communities, random_edges
+from support.graphs import KINDS, communities
 
 import edgefuse as ef
 from edgefuse.backends import get_backend
@@ -56,7 +56,7 @@ def test_spans_with_several_rounds(name, monkeypatch):
 
 
 @gpu
-@pytest.mark.parametrize("name", ["sum_matrix", "dot", "gat", "gatv2"])
+@pytest.mark.parametrize("name", ["sum_matrix", "max", "dot", "gat", "gatv2"])
 def test_a_large_graph_repeats_its_bits_and_never_waits(name):
     topology, case = communities(2**15, 256, 20)._replace(chunks=(8, 8)), CASES[name]
     graph, again = (topology.graph("cuda").optimize() for _ in range(2))
@@ -110,16 +110,13 @@ def test_what_tiles_would_get_wrong_is_flagged(value, device):
     inputs = dot_inputs(graph)
     inputs.key[0] = value
     assert on_tiles.attention(graph, inputs)[1]
-    if value != 6e4:
-        assert on_tiles.neighbour_sum(graph, inputs.key, (0, 0, 0, 0))[1]
 
 
 @gpu
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("name", ["sum_matrix", "dot"])
-def test_auto_keeps_its_rules_on_tiles(name, value):
+def test_auto_keeps_its_rules_on_tiles(value):
     conformance.require("triton_block_sparse", "cuda")
-    graph, case = KINDS["sparse"].graph("cuda"), CASES[name]
+    graph, case = KINDS["sparse"].graph("cuda"), CASES["dot"]
     inputs = conformance.make_inputs(case, graph, 2, 5, torch.float16)
     with torch.no_grad():
         list(inputs.values())[-1][graph.endpoints()[0][0]] = value
@@ -154,23 +151,10 @@ def test_the_quick_extremes_pick_the_argmax_of_the_full_rule(reduce, weighted, d
 
 
 @gpu
-@pytest.mark.parametrize("kind", ["dense", "sparse"])  # scattered by atomics, and gathered
+@pytest.mark.parametrize("kind", ["dense", "sparse"])  # scattered, and gathered
 def test_the_gradient_of_a_weighted_max(kind):
     case = CASES["max_weights"]._replace(options={"reduce": "max"})
     check(case, "cuda", "cuda", KINDS[kind], 2, 20, torch.float32)
-
-
-@gpu
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("strip", [0, 32, 128])
-def test_each_way_to_scatter_the_gradient_of_max(strip, monkeypatch):
-    monkeypatch.setattr(settings, "routes_by_atomics", lambda *_: True)
-    monkeypatch.setattr(settings, "route_strip", lambda *_: strip)
-    several_tiles = Topology(random_edges(150, 1100, 4000, skew=2), 150, 1101)
-    weighted = CASES["max_weights"]._replace(options={"reduce": "max"})
-    check(CASES["max"], "cuda", "cuda", several_tiles, 3, 47, torch.float32)
-    check(CASES["max"], "cuda", "cuda", several_tiles._replace(reverse=True), 1, 7, torch.bfloat16)
-    check(weighted, "cuda", "cuda", KINDS["added_loops"], 2, 16, torch.float16)
 
 
 @gpu

@@ -136,30 +136,13 @@ def test_the_rules(sizes, locality, schedule, strip, monkeypatch):
     assert launch.num_spans >= 132
 
 
-@pytest.mark.parametrize(
-    ("sizes", "width", "strip"),
-    [
-        (Sizes(20_000, 20), 512, 128),
-        (Sizes(200_000, 20), 128, 32),
-        (Sizes(200_000, 500), 128, 128),  # few sources ever win
-        (Sizes(2_000_000, 50), 128, 0),
-        (Sizes(2_000_000, 50), 8, 128),
-        (Sizes(50_000_000, 20), 128, 128),  # not even a column fits in L2
-    ],
-)
-def test_the_gradient_of_max_is_scattered_to_as_many_columns_as_fit_in_l2(sizes, width, strip):
-    assert settings.route_strip(sizes, width) == strip
-
-
-def test_tiles_are_for_large_dense_graphs_that_were_optimized():
+def test_attention_takes_tiles_on_large_dense_graphs_that_were_optimized():
     like = torch.empty(0, 128, dtype=torch.bfloat16)
     large, small = Sizes(400_000, 200), Sizes(4_000, 500)
-    assert settings.tiles_pay(large, "sum", like, IN_ORDER)
-    assert settings.tiles_pay(large, "dot", like, IN_ORDER)
-    assert not settings.tiles_pay(large, "max", like, IN_ORDER)
-    assert not settings.tiles_pay(large, "sum", like, REORDERED)
-    assert not settings.tiles_pay(large, "sum", like, None)
-    assert not settings.tiles_pay(small, "sum", like, IN_ORDER)
+    assert settings.attends_on_tiles(large, like, IN_ORDER)
+    assert not settings.attends_on_tiles(large, like, REORDERED)
+    assert not settings.attends_on_tiles(large, like, None)
+    assert not settings.attends_on_tiles(small, like, IN_ORDER)
 
 
 def test_views_and_moved_copies_stay_optimized(device):

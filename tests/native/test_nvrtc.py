@@ -10,7 +10,8 @@ import pytest
 from edgefuse.resources import resource_dir
 
 CSRC = resource_dir("csrc")
-HEADERS = sorted(path.name for path in (CSRC / "cuda").glob("*.cuh"))
+# The sums on tiles need an aggregation's two packs a lane, which a unit for attention has not.
+HEADERS = sorted({path.name for path in (CSRC / "cuda").glob("*.cuh")} - {"tile_sum.cuh"})
 SPMM = """
 namespace edgefuse {
 extern "C" __global__ EF_TUNED(kSumTuning) void spmm(Aggregate call, Layout layout,
@@ -83,6 +84,13 @@ def test_every_device_header_and_a_new_kernel_on_the_walk(nvrtc, dtype, score, a
     assert ".entry spmm(" in ptx
     assert "backward_by_source" in ptx
     assert "ld.global.nc.L2::256B" in ptx  # the walk's load of column indices
+
+
+@pytest.mark.parametrize(("dtype", "arch"), [("Float32", 90), ("BFloat16", 80), ("Float16", 80)])
+def test_the_sums_on_tiles(nvrtc, dtype, arch):
+    options = (f"-DEDGEFUSE_DTYPE={dtype}", f"-arch=compute_{arch}")
+    source, kernel = '#include "cuda/tile_sum.cuh"', "edgefuse::tile_sum<true>"
+    assert "mma.sync" in compile_to_ptx(nvrtc, source, *options, kernels=[kernel])
 
 
 @pytest.mark.parametrize("header", ["common/calls.h", "cuda/launch.h"])

@@ -36,10 +36,8 @@ def all_bits(case, graph, inputs):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_same_bits_on_every_run_and_every_build_of_the_graph(name, device, request):
+def test_same_bits_on_every_run_and_every_build_of_the_graph(name, device):
     case = CASES[name]
-    if case.options.get("reduce") in ("min", "max"):
-        request.getfixturevalue("deterministic")
     num_edges = 100_000 if device == "cuda" else 12_000  # enough for blocks to finish in any order
     topology = Topology(random_edges(900, 900, num_edges, skew=4), 900, 900)
     for dtype in (torch.float32, torch.float64):
@@ -49,7 +47,7 @@ def test_same_bits_on_every_run_and_every_build_of_the_graph(name, device, reque
             assert all(map(torch.equal, first, all_bits(case, topology.graph(device), inputs)))
 
 
-@pytest.mark.parametrize("name", ["sum", "mean", "dot", "gat", "gatv2", "additive"])
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "dot", "gat", "gatv2", "additive"])
 def test_same_bits_twenty_times_on_a_real_graph(name, device, shared_data):
     import numpy as np
 

@@ -12,11 +12,19 @@ from edgefuse.graph.cache import find
 from edgefuse.graph.capture import current_capture
 from edgefuse.graph.checks import MAX_SIZE, Bounds, check_bounds, check_ids, check_size
 from edgefuse.graph.convert import convert_csr, convert_edge_list, csr_to_edge_list, int32_copy
-from edgefuse.graph.locality import FEWEST_EDGES, TILE_ROWS, Locality, measure_locality, suits_tiles
+from edgefuse.graph.locality import (
+    FEWEST_EDGES,
+    TILE_ROWS,
+    Locality,
+    measure_locality,
+    suits_attention_tiles,
+    suits_windows,
+)
 from edgefuse.graph.rows import Rows, build_rows
 from edgefuse.graph.snapshot import prepared_store, traced_store
 from edgefuse.graph.store import EdgeStore, outside_inference_mode
 from edgefuse.graph.tiles import edges_per_column, tiles_of
+from edgefuse.graph.windows import Windows, build_windows
 from edgefuse.native import BuildError
 
 T = TypeVar("T")
@@ -249,8 +257,9 @@ class Graph:
             return
         self._store.is_optimized = True
         self._store.bound.clear()
-        if suits_tiles(self.num_edges, self._locality()):
-            for view in views:
+        for view in views:
+            view._windows()
+            if suits_attention_tiles(self.num_edges, self._locality()):
                 edges_per_column(view, TILE_ROWS)
                 tiles_of(view, TILE_ROWS, TILE_ROWS)
 
@@ -262,6 +271,20 @@ class Graph:
         return self._prepared_store().derived(
             Locality, lambda: measure_locality(self._rows(), self.reversed()._rows())
         )
+
+    def _windows(self, in_any_case: bool = False) -> Windows | None:
+        """The tiles for sums on a GPU, if they pay. A capture has them only if they were built."""
+        locality = self._locality()
+
+        def build() -> Windows | None:
+            if current_capture(self.device) is not None or not self.num_dst:
+                return None
+            windows = build_windows(self._rows(), locality.ranks if locality else None)
+            return windows if in_any_case or windows.pay_for(self.num_edges) else None
+
+        if in_any_case or suits_windows(locality):
+            return self.derived((Windows, locality is None, in_any_case), build)
+        return None
 
     def _with_chunks(self, forward: int | None, backward: int | None) -> "Graph":
         """A copy whose plans cut rows of more edges than these, by destination and by source."""

@@ -19,8 +19,9 @@ WORTH_REORDERING = 1.15
 """The given order also reads and writes in sequence, so a new one must be this much better."""
 MOST_NODES = 2**28
 """To cluster: a node and a level share a 32-bit key."""
-TILES_FROM_REUSE, TILES_FROM_EDGES = 5.0, 2**22
-"""Below these, no operation is faster on tiles."""
+WINDOWS_FROM_REUSE = 2.4
+"""Below it, tiles for sums are not even built."""
+ATTENTION_TILES_FROM_REUSE, ATTENTION_TILES_FROM_EDGES = 8.0, 2**22
 
 
 class Locality(NamedTuple):
@@ -55,9 +56,13 @@ def cluster_ranks(by_dst: Rows, by_src: Rows) -> Tensor | None:
     return ranks
 
 
-def suits_tiles(num_edges: int, locality: Locality | None) -> bool:
-    is_dense = locality is not None and locality.tile_reuse >= TILES_FROM_REUSE
-    return is_dense and num_edges >= TILES_FROM_EDGES
+def suits_windows(locality: Locality | None) -> bool:
+    return locality is not None and locality.reuse >= WINDOWS_FROM_REUSE
+
+
+def suits_attention_tiles(num_edges: int, locality: Locality | None) -> bool:
+    is_dense = locality is not None and locality.tile_reuse >= ATTENTION_TILES_FROM_REUSE
+    return is_dense and num_edges >= ATTENTION_TILES_FROM_EDGES
 
 
 def _reuse(rows: Rows, *windows: tuple[Tensor | None, int]) -> list[float]:

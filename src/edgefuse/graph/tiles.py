@@ -58,13 +58,9 @@ def tiles_of(graph: Graph, height: int = 16, width: int = 8) -> Tiles:
     """The graph's tiles, built on its device at first use. `width` is 8, 16, 32 or 64."""
 
     def build() -> Tiles:
-        placed = _place_edges(graph, height, width)
-        columns = placed.offsets.new_full((placed.num_tiles, width), -1)
-        columns[placed.tile, placed.column] = placed.source.int()
-        # No two edges share a place, so adding their bits sets them.
-        bitmaps = placed.tile.new_zeros(placed.num_tiles * height)
-        bitmaps.index_add_(0, placed.tile * height + placed.row, 1 << placed.column)
-        return Tiles(placed.offsets, columns, bitmaps.to(_BITMAP_DTYPES[width]).view(-1, height))
+        placed, _ = _place_graph(graph, height, width)
+        bitmaps = placed.bitmaps(height, placed.row, placed.column).to(_BITMAP_DTYPES[width])
+        return Tiles(placed.offsets, placed.columns(width), bitmaps)
 
     return graph.derived((Tiles, height, width), build)
 
@@ -73,12 +69,12 @@ def tile_edges_of(graph: Graph, height: int = 16, width: int = 8) -> TileEdges:
     """The edges of `tiles_of(graph, height, width)`, tile by tile."""
 
     def build() -> TileEdges:
-        placed = _place_edges(graph, height, width)
+        placed, edge = _place_graph(graph, height, width)
         area = height * width
         places, order = (placed.tile * area + placed.row * width + placed.column).sort()
         starts = torch.arange(placed.num_tiles + 1, device=graph.device) * area
         offsets = torch.searchsorted(places, starts, out_int32=True)
-        return TileEdges(offsets, placed.edge[order].int(), (places % area).int())
+        return TileEdges(offsets, edge[order].int(), (places % area).int())
 
     return graph.derived((TileEdges, height, width), build)
 
@@ -93,7 +89,7 @@ def edges_per_column(graph: Graph, height: int = 16) -> float:
     return graph.derived((edges_per_column, height), measure)
 
 
-def cut_windows(offsets: Tensor, most_tiles: int) -> tuple[Tensor, Tensor, Tensor]:
+def cut_windows(offsets: Tensor, most_tiles: Tensor | int) -> tuple[Tensor, Tensor, Tensor]:
     """How many pieces of at most `most_tiles` each window needs, and each piece's window and place
     in it. An empty window has one piece too, which writes its zeros."""
     counts = ((offsets.diff() + most_tiles - 1) // most_tiles).clamp(min=1)
@@ -102,44 +98,57 @@ def cut_windows(offsets: Tensor, most_tiles: int) -> tuple[Tensor, Tensor, Tenso
     return counts, window, place
 
 
-class _Placement(NamedTuple):
-    """The tiles of each window, and then an int64 for each visible edge."""
+class Placement(NamedTuple):
+    """The tiles of each window, and then an int64 for each edge."""
 
     offsets: Tensor
     num_tiles: int
-    edge: Tensor
     source: Tensor
     tile: Tensor
     row: Tensor
     column: Tensor
 
+    def columns(self, width: int) -> Tensor:
+        columns = self.offsets.new_full((self.num_tiles, width), -1)
+        columns[self.tile, self.column] = self.source.int()
+        return columns
 
-def _place_edges(graph: Graph, height: int, width: int) -> _Placement:
-    if height < 1 or width not in _BITMAP_DTYPES:
-        raise ValueError(f"a tile has rows, and 8, 16, 32 or 64 columns, not {height} x {width}")
-    keys, edge = _sorted_keys(graph, height)
-    stride = max(graph.num_src, 1)
-    copy = torch.arange(keys.numel(), device=graph.device) - torch.searchsorted(keys, keys)
+    def bitmaps(self, num_words: int, word: Tensor, bit: Tensor) -> Tensor:
+        """int64 [tiles, num_words]. No two edges share a place, so adding their bits sets them."""
+        bitmaps = self.tile.new_zeros(self.num_tiles * num_words)
+        return bitmaps.index_add_(0, self.tile * num_words + word, 1 << bit).view(-1, num_words)
+
+
+def place_edges(keys: Tensor, num_rows: int, stride: int, height: int, width: int) -> Placement:
+    """`keys` are sorted, and are (window * stride + source) * height + row."""
+    copy = torch.arange(keys.numel(), device=keys.device) - torch.searchsorted(keys, keys)
 
     # A pair is a window and one of its sources.
     pairs, pair = torch.unique_consecutive(keys // height, return_inverse=True)
     copies = torch.zeros_like(pairs).scatter_reduce_(0, pair, copy + 1, "amax")
     pair_starts = pad(copies.cumsum(0), (1, 0))
-    windows = torch.arange(-(-graph.num_dst // height) + 1, device=graph.device)
+    windows = torch.arange(-(-num_rows // height) + 1, device=keys.device)
     window_starts = pair_starts[torch.searchsorted(pairs, windows * stride)]
 
     offsets = pad(((window_starts.diff() + width - 1) // width).cumsum(0), (1, 0))
     padding_before = offsets * width - window_starts
     position = (pair_starts[:-1] + padding_before[pairs // stride])[pair] + copy
-    return _Placement(
+    return Placement(
         offsets.int(),
         int(offsets[-1]),
-        edge,
         source=(pairs % stride)[pair],
         tile=position // width,
         row=keys % height,
         column=position % width,
     )
+
+
+def _place_graph(graph: Graph, height: int, width: int) -> tuple[Placement, Tensor]:
+    """Its visible edges, and their ids."""
+    if height < 1 or width not in _BITMAP_DTYPES:
+        raise ValueError(f"a tile has rows, and 8, 16, 32 or 64 columns, not {height} x {width}")
+    keys, edge = _sorted_keys(graph, height)
+    return place_edges(keys, graph.num_dst, max(graph.num_src, 1), height, width), edge
 
 
 def _sorted_keys(graph: Graph, height: int) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 class Plan(ctypes.Structure):
     """One direction of a graph as CSR, with its work items. C++ gets the address of this struct.
 
-    `Rows` in csrc/common/rows.h explains the fields.
+    `Rows` in csrc/common/rows.h and `Windows` in csrc/common/arguments.h explain the fields.
     """
 
     _fields_ = (
@@ -24,6 +24,9 @@ class Plan(ctypes.Structure):
         ("num_spans", ctypes.c_int64),
         ("spans", ctypes.c_void_p),
         ("only_if", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("pieces", "window_rows")),
+        *((name, ctypes.c_void_p) for name in ("tile_sources", "tile_bitmaps")),
+        *((name, ctypes.c_int64) for name in ("num_pieces", "num_split_pieces", "team_shift")),
     )
 
 

@@ -57,7 +57,7 @@ class FusedBackend(KernelBackend):
         if kernel.family is None or kernel is kernels.AGGREGATE_BACKWARD:
             return None
         passes = self._passes(kernel, graph, features, options)
-        if passes[0].prefers_tiles and kernel is not kernels.EDGE_DOT:
+        if passes[0].prefers_tiles:
             return None
         return self._bind(kernel, graph, features, options, passes)
 
@@ -70,11 +70,8 @@ class FusedBackend(KernelBackend):
         self, graph: Graph, messages: Messages, reduce: str, own_offset: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         x, weight, attr, relu, norm = messages
-        is_bare = weight is None and attr is None and own_offset is None and not relu
-        suits = is_bare and reduce == "sum" and on_tiles.takes_sum(graph, x)
-        on_tiles_too = functools.partial(on_tiles.neighbour_sum, graph, x, norm) if suits else None
         tensors, options = (x, weight, attr, own_offset), (relu, tuple(norm), reduce)
-        return self._run(kernels.AGGREGATE, graph, tensors, options, on_tiles_too)
+        return self._run(kernels.AGGREGATE, graph, tensors, options, None)
 
     def aggregate_backward(
         self, graph: Graph, messages: Messages, argmax: Tensor | None, grad: Tensor, of_attr: bool
@@ -182,23 +179,22 @@ class FusedBackend(KernelBackend):
             return False
         if self.name == "cpu":  # no atomics there; gathering is cheaper only for short rows
             return weight is None and graph.num_edges > 6 * graph.num_dst
-        return settings.routes_by_atomics(graph, grad.dtype) and not (
-            torch.are_deterministic_algorithms_enabled()
-        )
+        return settings.scatters_to_argmax(graph, grad.dtype)
 
     def _scatter_to_argmax(
         self, graph: Graph, argmax: Tensor, weight: Tensor | None, grad: Tensor
     ) -> Tensor:
         shape = (graph.num_src, *grad.shape[1:])
-        strip = settings.route_strip(graph, grad.shape[1:].numel()) if grad.is_cuda else 1
-        result = grad.new_zeros(shape, dtype=torch.float32) if strip else grad.new_empty(shape)
+        result = (
+            grad.new_empty(shape) if grad.is_cuda else grad.new_zeros(shape, dtype=torch.float32)
+        )
         if result.numel():
             native.load(native.Unit(self.name, "aggregate", grad.dtype)).scatter_to_argmax(
                 *graph._edge_list(),
                 grad,
                 argmax,
                 weight,
-                strip,
+                settings.SHARED_SCATTER_BLOCKS,
                 result,
                 current_stream(grad.device),
             )

@@ -1,4 +1,4 @@
-"""Sends half-precision sums and dot attention on dense graphs to the tile kernels.
+"""Sends half-precision dot attention on dense graphs to Triton's tile kernels.
 
 Tiles spread a NaN or an infinity to rows that are not its neighbours, and keep less of a huge
 score. So each function also returns a flag, on the device, that is set if that may have happened.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.backends.arguments import Attention, Norm
+from edgefuse.backends.arguments import Attention
 from edgefuse.backends.base import Call
 from edgefuse.backends.tiles import TileBackend
 from edgefuse.graph import Graph
@@ -20,23 +20,10 @@ LARGEST_SCORE = 1024.0
 """Up to here, one fp32 log-sum-exp gives weights well within half precision."""
 
 
-def takes_sum(graph: Graph, x: Tensor) -> bool:
-    return x.numel() > 0 and graph.num_edges > 0 and graph.num_dst > 0
-
-
 def takes_attention(graph: Graph, inputs: Attention) -> bool:
     is_bare = inputs.attr is None and inputs.bias is None and inputs.seed is None
-    return (
-        inputs.kind == "dot" and is_bare and inputs.constant > 0 and takes_sum(graph, inputs.value)
-    )
-
-
-def neighbour_sum(graph: Graph, x: Tensor, norm: tuple[int, ...]) -> tuple[list[Tensor], Tensor]:
-    from edgefuse.backends.tiles import sums
-
-    out = sums.neighbour_sum(graph, x.flatten(1).contiguous(), Norm(*norm), None)
-    # Not a view: autograd forbids editing one that a custom function returns.
-    return [out.view(-1, *x.shape[1:]).detach()], _is_suspect([out])
+    has_work = inputs.value.numel() > 0 and graph.num_edges > 0 and graph.num_dst > 0
+    return inputs.kind == "dot" and is_bare and inputs.constant > 0 and has_work
 
 
 def attention(graph: Graph, inputs: Attention) -> tuple[list[Tensor], Tensor]:
@@ -71,14 +58,12 @@ def _rows_of(inputs: Attention) -> tuple[Tensor, Tensor, Tensor]:
     return inputs.query, inputs.key, inputs.value
 
 
-def _is_suspect(rows: list[Any], log_sums: Tensor | None = None) -> Tensor:
+def _is_suspect(rows: list[Any], log_sums: Tensor) -> Tensor:
     """Tiles make every product that gathers do, so a value that is not finite reaches `rows`."""
     is_sound = (
         functools.reduce(torch.add, (x.sum(dtype=torch.float32) for x in rows)).abs() < torch.inf
     )
-    if log_sums is not None:
-        is_sound &= torch.linalg.vector_norm(log_sums, torch.inf) < LARGEST_SCORE
-    return ~is_sound
+    return ~(is_sound & (torch.linalg.vector_norm(log_sums, torch.inf) < LARGEST_SCORE))
 
 
 @functools.cache

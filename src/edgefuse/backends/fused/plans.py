@@ -22,6 +22,7 @@ class Schedule(NamedTuple):
     spans: Tensor | None = None
     """The plan points at them, so they must live as long."""
     prefers_tiles: bool = False
+    """Those of Triton, for attention. The tiles for sums are part of the plan."""
 
     def only_if(self, flag: Tensor) -> "Schedule":
         """For a launch that does nothing unless this bool on the device is set."""
@@ -91,5 +92,9 @@ def _build(
             lambda: into_spans(rows, ranks, launch.num_spans),
         )
         fields |= {"spans": spans.data_ptr(), "num_spans": len(spans) - 1}
-    prefers_tiles = chosen.get("tiles", settings.tiles_pay(graph, op, like, locality))
-    return Schedule(rows.with_items(items, **fields), spans, prefers_tiles)
+    tiles = chosen.get("tiles")
+    if op == "sum" and tiles is not False and (windows := graph._windows(in_any_case=bool(tiles))):
+        fields |= windows.plan_fields()  # the graph keeps them alive
+    if tiles is None:
+        tiles = settings.attends_on_tiles(graph, like, locality)
+    return Schedule(rows.with_items(items, **fields), spans, op == "dot" and tiles)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgefuse.backends.card import sm_count
 from edgefuse.graph import Graph
-from edgefuse.graph.locality import Locality, suits_tiles
+from edgefuse.graph.locality import Locality, suits_attention_tiles
 from edgefuse.native.kernels import REDUCTIONS
 
 WHOLE_ROWS = 1024
@@ -24,11 +24,10 @@ _SPAN_BYTES = 2**17
 _SPANS_FROM_REUSE = 1.9
 _SHARED_REUSE = 4.0
 _DENSE_DEGREE = 32
-_WINNER_BYTES = 3 * 32
-"""Of every `degree` sources, about three win somewhere in a column."""
-_DOT_TILES_FROM_REUSE = 8.0
-_TILES_FROM_BYTES = {"sum": 2**34, "dot": 2**32}
+_ATTENTION_TILES_FROM_BYTES = 2**32
 """Of gathered rows. Below, Triton's launches cost the host more than they save the GPU."""
+SHARED_SCATTER_BLOCKS = 4
+"""The gradient of min or max is summed in shared memory if a column fits in so many blocks."""
 
 
 class Pass(NamedTuple):
@@ -114,15 +113,9 @@ def _strip_for_l2(graph: Graph, kernel: Pass, row_bytes: int, locality: Locality
     return WHOLE_ROWS if row_bytes <= each else min(1 << (each.bit_length() - 1), WHOLE_ROWS)
 
 
-def tiles_pay(graph: Graph, op: str, like: Tensor, locality: Locality | None) -> bool:
-    if (
-        locality is None
-        or op not in _TILES_FROM_BYTES
-        or not suits_tiles(graph.num_edges, locality)
-    ):
-        return False
-    is_large = graph.num_edges * _row_bytes(like) >= _TILES_FROM_BYTES[op]
-    return is_large and (op == "sum" or locality.tile_reuse >= _DOT_TILES_FROM_REUSE)
+def attends_on_tiles(graph: Graph, like: Tensor, locality: Locality | None) -> bool:
+    is_large = graph.num_edges * _row_bytes(like) >= _ATTENTION_TILES_FROM_BYTES
+    return is_large and suits_attention_tiles(graph.num_edges, locality)
 
 
 def maps_positions(graph: Graph) -> bool:
@@ -130,7 +123,7 @@ def maps_positions(graph: Graph) -> bool:
     return graph.num_edges >= 2**19 and graph.device.type == "cuda"
 
 
-def routes_by_atomics(graph: Graph, dtype: torch.dtype) -> bool:
+def scatters_to_argmax(graph: Graph, dtype: torch.dtype) -> bool:
     """Whether the gradient of min or max is cheaper scattered than gathered by source.
 
     Scattering costs the same at any degree. Half precision pays more for it, in an fp32 buffer.
@@ -140,18 +133,6 @@ def routes_by_atomics(graph: Graph, dtype: torch.dtype) -> bool:
     is_shared = locality is not None and locality.reuse >= _SHARED_REUSE
     longest = (10 if dtype == torch.float32 else 20) * (2 if is_shared else 1)
     return graph.num_edges > longest * graph.num_dst
-
-
-def route_strip(graph: Graph, width: int) -> int:
-    """How many columns of the gradient of min or max are scattered to at a time, so that they stay
-    in L2. 0 is for single columns, in a layout of their own: see csrc/cuda/scatter.cuh."""
-    # Long rows mostly pick the same few argmax, each of which takes a sector.
-    degree = graph.num_edges / max(graph.num_dst, 1)
-    column_bytes = graph.num_src * min(4, _WINNER_BYTES / max(degree, 1))
-    fitting = _L2_BYTES / max(column_bytes, 1)
-    if fitting >= min(width, 128) or fitting < 1:
-        return 128
-    return 32 if fitting >= 24 else 0
 
 
 def _row_bytes(like: Tensor) -> int:
