@@ -40,17 +40,25 @@ EF_METHOD void end_steps(float (&sums)[kCount]) {
 #define EF_SUMS_16(k) EF_SUMS_4(k), EF_SUMS_4(k + 4), EF_SUMS_4(k + 8), EF_SUMS_4(k + 12)
 #define EF_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define EF_NEXT_16 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define EF_WGMMA(types)                                                               \
-  if constexpr (kCount == 16) {                                                       \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." types " {" EF_FIRST_16 \
-                 "}, %16, %17, 1, 1, 1, %18, %19;"                                    \
-                 : EF_SUMS_16(0)                                                      \
-                 : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}));     \
-  } else {                                                                            \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" EF_FIRST_16 \
-                 ", " EF_NEXT_16 "}, %32, %33, 1, 1, 1, %34, %35;"                    \
-                 : EF_SUMS_16(0), EF_SUMS_16(16)                                      \
-                 : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}));     \
+#define EF_LAST_32                                                                   \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define EF_WGMMA(types)                                                                \
+  if constexpr (kCount == 16) {                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." types " {" EF_FIRST_16  \
+                 "}, %16, %17, 1, 1, 1, %18, %19;"                                     \
+                 : EF_SUMS_16(0)                                                       \
+                 : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}));      \
+  } else if constexpr (kCount == 64) {                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types " {" EF_FIRST_16 \
+                 ", " EF_NEXT_16 ", " EF_LAST_32 "}, %64, %65, 1, 1, 1, %66, %67;"     \
+                 : EF_SUMS_16(0), EF_SUMS_16(16), EF_SUMS_16(32), EF_SUMS_16(48)       \
+                 : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}));      \
+  } else {                                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" EF_FIRST_16  \
+                 ", " EF_NEXT_16 "}, %32, %33, 1, 1, 1, %34, %35;"                     \
+                 : EF_SUMS_16(0), EF_SUMS_16(16)                                       \
+                 : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}));      \
   }
 
 // An operand is transposed if the inner dimension runs down its tile, and not along its rows.
@@ -64,7 +72,8 @@ EF_METHOD void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
 }
 #endif
 
-// Of an operand that starts at a multiple of eight rows, and stays within its panel.
+// Of an operand that starts at a multiple of eight rows. Only a transposed one may go on
+// into the next panel.
 template <class Tile>
 struct Descriptor {
   uint32_t start;
@@ -78,8 +87,8 @@ struct Descriptor {
 
   EF_METHOD uint64_t moved(uint32_t rows, uint32_t columns) const {
     constexpr uint64_t kSwizzle = 1ull << 62, kEightRows = 1024ull / 16 << 32;
-    constexpr uint32_t kUnusedStride = 1 << 16;
-    return kSwizzle | kEightRows | (start + (offset(rows, columns) | kUnusedStride));
+    constexpr uint32_t kNextPanel = Tile::kPanelBytes / 16 << 16;
+    return kSwizzle | kEightRows | (start + (offset(rows, columns) | kNextPanel));
   }
 };
 

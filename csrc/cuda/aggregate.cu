@@ -50,8 +50,7 @@ enum class Fit {
 template <Reduce kReduce, Form kForm, Fit kFit>
 constexpr Tuning kForward = [] {
   if (kForm == Form::kGeneral) return kGeneralTuning;
-  if (kReduce != Reduce::kSum)
-    return kHalf && kForm == Form::kBare ? kPackedTuning : kExtremeTuning;
+  if (kReduce != Reduce::kSum) return kExtremeTuning;
   Tuning tuning = kFit == Fit::kShortRows ? kShortSumTuning : kSumTuning;
   if (kFit == Fit::kWideGroups) tuning.holders = tuning.batch;
   return tuning;
@@ -63,7 +62,6 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
   constexpr Tuning kTuning = kForward<kReduce, kForm, kFit>;
   constexpr int kBatch = kTuning.batch;
   constexpr bool kGeneral = kForm == Form::kGeneral, kSum = kReduce == Reduce::kSum;
-  constexpr bool kPacked = kHalf && !kSum && kForm == Form::kBare;
   const Messages& messages = call.messages;
   using RowWalk = EF_WALK(kTuning);
   using Batch = typename RowWalk::Batch;
@@ -74,9 +72,7 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
   // EVOLVE-BLOCK-START reduce-rows for sum, extreme
   while (walk.next_item()) {
     const float scale = node_scale(messages.dst_scale, lane.item.row, lane.has_row());
-    const int first_edge = kSum ? kNone : walk.first_edge();
-    Reduction<kReduce> state(first_edge);
-    PackedExtreme<kReduce> packed(first_edge);
+    Reduction<kReduce> state(kSum ? kNone : walk.first_edge());
     [[maybe_unused]] Row x[kBatch], attr[kBatch];
     std::conditional_t<kForm == Form::kOneFactor, OneFactor<Batch>, Factors<kBatch, !kGeneral>>
         factors;
@@ -97,9 +93,7 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
       for (int i = 0; i < kBatch; ++i) {
         const float factor = kForm == Form::kBare ? 1.0f : factors[i];
         const int edge = kSum ? kNone : batch.edge(i);
-        if constexpr (kPacked) {
-          if (batch.has(i)) packed.add(x[i], edge);
-        } else if constexpr (!kSum && !kGeneral) {
+        if constexpr (!kSum && !kGeneral) {
           EF_UNROLL
           for (int c = 0; c < kLaneValues; ++c) {
             state.add_non_nan(c, x[i][c] * factor, edge);
@@ -118,7 +112,6 @@ __global__ EF_TUNED((kForward<kReduce, kForm, kFit>)) void aggregate(Aggregate c
         }
       }
     });
-    if constexpr (kPacked) nan_probe = packed.unpack(state);
     if constexpr (!kSum && !kGeneral) {
       if (__builtin_expect(nan_probe != nan_probe, false)) {
         state = reduce_with_nan<kReduce>(call, lane, cols);
@@ -245,15 +238,13 @@ void sum_on_tiles(const Aggregate& call, const Runtime& runtime) {
 }  // namespace
 
 void run(const ScatterToArgmax& call, const Runtime& runtime) {
-  const int block_sources =
-      allow_all_shared_memory<sum_in_shared>(runtime) / FixedPointSums<true>::kBytes;
+  const int block_sources = allow_all_shared_memory<sum_in_shared>(runtime) / sizeof(FixedPointSum);
   const bool in_shared =
       std::max(call.num_src, call.num_dst) <= int64_t{call.most_shared_blocks} * block_sources;
   const int64_t update_bytes = call.num_dst * sizeof(Update);
-  const int64_t sum_bytes =
-      call.num_src * (in_shared ? sizeof(float) : FixedPointSums<false>::kBytes);
-  // As many columns at a time as stay in L2 from one launch to the next.
-  constexpr int64_t kStripBytes = 40 << 20, kMostTiles = 1024;
+  const int64_t sum_bytes = call.num_src * (in_shared ? sizeof(float) : sizeof(FixedPointSum));
+  // Wide strips look up a row's edges fewer times, but need more memory.
+  constexpr int64_t kStripBytes = 256 << 20, kMostTiles = 1024;
   const int tiles =
       std::clamp<int64_t>(kStripBytes / (kTileColumns * (update_bytes + sum_bytes)), 1, kMostTiles);
   const int most_columns = std::min(tiles * kTileColumns, call.width);
@@ -263,23 +254,27 @@ void run(const ScatterToArgmax& call, const Runtime& runtime) {
 
   for (int first = 0; first < call.width; first += most_columns) {
     const Strip strip{first, std::min(call.width - first, most_columns),
-                      static_cast<Update*>(updates.get()), sums.get(), most_columns * call.num_src};
-    const auto launch = [&](auto kernel, int64_t rows, int64_t block_rows, int block_columns) {
-      const dim3 grid(ceil_div(rows, block_rows), ceil_div(strip.columns, block_columns));
+                      static_cast<Update*>(updates.get()), sums.get()};
+    const auto launch = [&](auto kernel, dim3 grid) {
       launch_pdl(kernel, {grid, dim3(kScatterThreads)}, runtime, call, strip);
     };
-    launch(list_updates, call.num_dst, kTileRows, kTileColumns);
+    const auto tiles_of = [&](int64_t rows) {
+      return dim3(ceil_div<int64_t>(rows, kTileRows) * ceil_div(strip.columns, kTileColumns));
+    };
+    launch(list_updates, tiles_of(call.num_dst));
     if (in_shared) {
       const int blocks = ceil_div<int64_t>(call.num_src, block_sources);
       const int sources = ceil_div<int64_t>(call.num_src, blocks);
-      const size_t bytes = sources * FixedPointSums<true>::kBytes;
+      const size_t bytes = sources * sizeof(FixedPointSum);
       launch_pdl(sum_in_shared, {dim3(blocks, strip.columns), dim3(kLargestBlock), bytes}, runtime,
                  call, strip, sources);
     } else {
-      launch(sum_in_l2<false>, call.num_dst, kScatterThreads * kThreadUpdates, 1);
-      launch(sum_in_l2<true>, call.num_dst, kScatterThreads * kThreadUpdates, 1);
+      const dim3 grid(ceil_div<int64_t>(call.num_dst, kScatterThreads * kThreadUpdates),
+                      strip.columns);
+      launch(sum_in_l2<false>, grid);
+      launch(sum_in_l2<true>, grid);
     }
-    launch(in_shared ? write_rows<true> : write_rows<false>, call.num_src, kTileRows, kTileColumns);
+    launch(in_shared ? write_rows<true> : write_rows<false>, tiles_of(call.num_src));
   }
 }
 

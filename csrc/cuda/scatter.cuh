@@ -30,12 +30,10 @@ struct Strip {
   Update* updates;  // [columns, num_dst]
   // [columns, num_src]: floats from shared memory, or else fixed-point sums, zero before and after.
   void* sums;
-  int64_t sums_capacity;
-};
 
-__device__ FixedPointSums<false> sums_in_l2(const ScatterToArgmax& call, const Strip& strip) {
-  return {strip.sums, strip.sums_capacity, call.num_dst};
-}
+  __device__ float* floats() const { return static_cast<float*>(sums); }
+  __device__ FixedPointSum* fixed() const { return static_cast<FixedPointSum*>(sums); }
+};
 
 // The updates of one column, in consecutive rows.
 __device__ Updates find_updates(const ScatterToArgmax& call, int64_t first_row, int column) {
@@ -59,12 +57,23 @@ __device__ Updates find_updates(const ScatterToArgmax& call, int64_t first_row, 
   return updates;
 }
 
+// The tiles of one row are in consecutive blocks, which then find its edges' ids in L2.
+struct TilePlace {
+  int64_t top;
+  int left;
+
+  __device__ explicit TilePlace(const Strip& strip) {
+    const unsigned across = ceil_div(strip.columns, kTileColumns);
+    top = int64_t{blockIdx.x / across} * kTileRows, left = blockIdx.x % across * kTileColumns;
+  }
+};
+
 // Calls visit(row, column, index) for this thread's places in its block's tile, where `index` is
 // into [columns, num_rows]. Neighbouring lanes get neighbouring rows.
 template <class Visit>
 __device__ void down_columns(int64_t num_rows, const Strip& strip, Visit visit) {
-  const int row = threadIdx.x % kTileRows, left = blockIdx.y * kTileColumns;
-  const int64_t top = int64_t{blockIdx.x} * kTileRows;
+  const int row = threadIdx.x % kTileRows;
+  const auto [top, left] = TilePlace(strip);
   if (top + row >= num_rows) return;
   EF_UNROLL
   for (int i = 0; i < kThreadUpdates; ++i) {
@@ -77,8 +86,8 @@ __global__ __launch_bounds__(kScatterThreads) void list_updates(ScatterToArgmax 
   pdl_wait();
   __shared__ Update tile[kTileColumns][kTileRows + 1];
   const int column = threadIdx.x % kTileColumns, row = threadIdx.x / kTileColumns * kThreadUpdates;
-  const Updates updates = find_updates(call, int64_t{blockIdx.x} * kTileRows + row,
-                                       strip.first_column + blockIdx.y * kTileColumns + column);
+  const auto [top, left] = TilePlace(strip);
+  const Updates updates = find_updates(call, top + row, strip.first_column + left + column);
   EF_UNROLL
   for (int i = 0; i < kThreadUpdates; ++i) tile[column][row + i] = updates[i];
   __syncthreads();
@@ -108,8 +117,7 @@ __device__ void visit_updates(const ScatterToArgmax& call, const Strip& strip, i
 __global__ __launch_bounds__(kLargestBlock) void sum_in_shared(ScatterToArgmax call, Strip strip,
                                                                int num_sources) {
   constexpr int kInFlight = 8;
-  extern __shared__ uint64_t memory[];
-  const FixedPointSums<true> sums(memory, num_sources, call.num_dst);
+  extern __shared__ FixedPointSum sums[];
   const int first_source = blockIdx.x * num_sources;
   const int count = min(num_sources, static_cast<int>(call.num_src) - first_source);
   const auto pass = [&](auto take) {
@@ -121,24 +129,24 @@ __global__ __launch_bounds__(kLargestBlock) void sum_in_shared(ScatterToArgmax c
       });
     }
   };
-  for (int own = threadIdx.x; own < count; own += blockDim.x) sums.clear(own);
+  for (int own = threadIdx.x; own < count; own += blockDim.x) sums[own] = {};
   pdl_wait();
-  pass([&](int own, float value) { sums.fit(own, value); });
-  pass([&](int own, float value) { sums.add(own, value); });
+  pass([&](int own, float value) { sums[own].fit(value); });
+  pass([&](int own, float value) { sums[own].add<true>(value, call.num_dst); });
   __syncthreads();
-  float* const out = static_cast<float*>(strip.sums) + blockIdx.y * call.num_src + first_source;
-  for (int own = threadIdx.x; own < count; own += blockDim.x) out[own] = sums[own];
+  float* const out = strip.floats() + blockIdx.y * call.num_src + first_source;
+  for (int own = threadIdx.x; own < count; own += blockDim.x)
+    out[own] = sums[own].value(call.num_dst);
 }
 
 // One of the two passes. The blocks of a column start together, so its sums stay in L2.
 template <bool kAdds>
 __global__ __launch_bounds__(kScatterThreads) void sum_in_l2(ScatterToArgmax call, Strip strip) {
   pdl_wait();
-  const auto sums = sums_in_l2(call, strip);
   const int64_t first_row = int64_t{blockIdx.x} * kThreadUpdates * kScatterThreads;
   visit_updates<kThreadUpdates>(call, strip, first_row, [&](int source, float value) {
-    const int64_t sum = blockIdx.y * call.num_src + source;
-    kAdds ? sums.add(sum, value) : sums.fit(sum, value);
+    FixedPointSum& sum = strip.fixed()[blockIdx.y * call.num_src + source];
+    kAdds ? sum.add<false>(value, call.num_dst) : sum.fit(value);
   });
 }
 
@@ -146,16 +154,16 @@ template <bool kFromShared>
 __global__ __launch_bounds__(kScatterThreads) void write_rows(ScatterToArgmax call, Strip strip) {
   pdl_wait();
   __shared__ float tile[kTileColumns][kTileRows + 1];
-  const auto sums = sums_in_l2(call, strip);
   down_columns(call.num_src, strip, [&](int row, int column, int64_t index) {
-    tile[column][row] = kFromShared ? static_cast<const float*>(strip.sums)[index] : sums[index];
+    tile[column][row] =
+        kFromShared ? strip.floats()[index] : strip.fixed()[index].value(call.num_dst);
   });
   __syncthreads();
   if constexpr (!kFromShared) {
-    down_columns(call.num_src, strip, [&](int, int, int64_t index) { sums.clear(index); });
+    down_columns(call.num_src, strip, [&](int, int, int64_t index) { strip.fixed()[index] = {}; });
   }
-  const int64_t top = int64_t{blockIdx.x} * kTileRows;
-  const int column = threadIdx.x % kTileColumns, in_strip = blockIdx.y * kTileColumns + column;
+  const auto [top, left] = TilePlace(strip);
+  const int column = threadIdx.x % kTileColumns, in_strip = left + column;
   EF_UNROLL
   for (int i = 0; i < kThreadUpdates; ++i) {
     const int row = (i * kScatterThreads + threadIdx.x) / kTileColumns;

@@ -15,9 +15,10 @@ namespace {
 constexpr int kWindowRows = 64;
 constexpr int kTileSources = 32;
 constexpr int kStepSources = 16;  // the depth of one mma
+constexpr int kTileSteps = kTileSources / kStepSources;
 constexpr int kWarpFeatures = kQuadLanes * kLaneValues;
 constexpr int kTileWarps = kBlockThreads / kWarpLanes;
-constexpr int kStages = kHalf ? 4 : 2;
+constexpr int kStages = 2;
 // A quad ends with these many rows of the window, each as `Columns` lays it out.
 constexpr int kQuadRows = kWindowRows * kQuadLanes / kWarpLanes;
 // One bit makes a 2 in either half format, so that is what stands for an edge.
@@ -27,7 +28,7 @@ constexpr uint32_t kTwos = 0x40004000;
 struct alignas(16) Stage {
   static constexpr int kPacks = kWarpFeatures / kPackValues;
   uint4 packs[kTileSources][kPacks];
-  uint32_t bitmaps[kWarpLanes][kTileSources / kStepSources];
+  uint32_t bitmaps[kWarpLanes][kTileSteps];
   float scales[kTileSources];
 
   // Swizzled, so that the four sources of a quad do not conflict in the banks.
@@ -146,27 +147,30 @@ struct Operands {
 struct Fragments {
   float sums[kWindowRows / 16][4][4] = {};
 
+  // A tensor core's sum rounds towards zero. So in fp32 it is trusted with one tile only, and takes
+  // the small terms first.
   template <bool kScaled>
-  __device__ void add(uint32_t bitmap, const Operands<kScaled>& rows) {
-    constexpr bool kBFloat16 = Operands<kScaled>::kBFloat16;
+  __device__ void add(Stage& stage) {
+    using Step = Operands<kScaled>;
+    const Step steps[kTileSteps] = {{stage, 0}, {stage, 1}};
     EF_UNROLL
     for (int block = 0; block < kWindowRows / 16; ++block) {
-      uint32_t edges[4];
+      uint32_t edges[kTileSteps][4];
       EF_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int bit = 4 * block + i;
-        edges[i] = (bit <= 14 ? bitmap << (14 - bit & 15) : bitmap >> 1) & kTwos;
+      for (int i = 0; i < kTileSteps * 4; ++i) {
+        const uint32_t bitmap = stage.bitmaps[threadIdx.x % kWarpLanes][i / 4];
+        const int bit = 4 * block + i % 4;
+        edges[i / 4][i % 4] = (bit <= 14 ? bitmap << (14 - bit & 15) : bitmap >> 1) & kTwos;
+      }
+      float parts[4][4] = {};
+      EF_UNROLL
+      for (int i = 0; i < Step::kTerms * kTileSteps * 4; ++i) {
+        const int feature = i % 4, step = i / 4 % kTileSteps, term = i / 4 / kTileSteps;
+        mma<Step::kBFloat16>(kHalf ? sums[block][feature] : parts[feature], edges[step],
+                             steps[step].words[feature][term]);
       }
       EF_UNROLL
-      for (int feature = 0; feature < 4; ++feature) {
-        // A tensor core's sum rounds towards zero, so in fp32 it is trusted with one step only.
-        float step[4] = {};
-        auto& target = kHalf ? sums[block][feature] : step;
-        EF_UNROLL
-        for (const auto& term : rows.words[feature]) mma<kBFloat16>(target, edges, term);
-        EF_UNROLL
-        for (int i = 0; i < (kHalf ? 0 : 4); ++i) sums[block][feature][i] += step[i];
-      }
+      for (int i = 0; i < (kHalf ? 0 : 16); ++i) sums[block][i / 4][i % 4] += parts[i / 4][i % 4];
     }
   }
 
@@ -230,11 +234,7 @@ __device__ void sum_tiles(const Aggregate& call, int strip, int first, int end, 
     next_source = source_in(ahead + stride);
     await_copies<kStages - 1>();
     __syncwarp();
-    Stage& stage = memory.stages[round % kStages];
-    EF_UNROLL
-    for (int step = 0; step < kTileSources / kStepSources; ++step) {
-      fragments.add(stage.bitmaps[lane][step], Operands<kScaled>(stage, step));
-    }
+    fragments.add<kScaled>(memory.stages[round % kStages]);
     __syncwarp();
   }
   fragments.store(memory);
@@ -269,8 +269,9 @@ __device__ Floats add_up(int count, Load load) {
 }
 
 template <bool kScaled>
-__global__ __launch_bounds__(kBlockThreads, 4) void tile_sum(Aggregate call, int num_strips,
-                                                             MergeSpace space) {
+__global__ __launch_bounds__(kBlockThreads, kHalf ? 4 : 3) void tile_sum(Aggregate call,
+                                                                         int num_strips,
+                                                                         MergeSpace space) {
   __shared__ WarpMemory memory[kTileWarps];
   pdl_wait();
   const Windows& windows = call.windows;

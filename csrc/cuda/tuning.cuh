@@ -49,7 +49,6 @@ constexpr Tuning kExtremeTuning{
     .ids_first = !kHalf,           // try: {false | true}
 };
 // EVOLVE-BLOCK-END
-constexpr Tuning kPackedTuning{4, 1024};  // min and max of pairs of halves
 constexpr Tuning kArgmaxTuning{4, 512};
 constexpr Tuning kEdgeDotTuning{4, 768};
 

@@ -127,6 +127,7 @@ def collector_paused() -> Iterator[None]:
 def measure_peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """The most that one call holds at once from PyTorch's allocator, its result included."""
     if device.type == "cuda":
+        _await_autograd(device)
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         call()
@@ -140,3 +141,11 @@ def measure_peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     events = [event for event in session.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _await_autograd(device: torch.device) -> None:
+    """Its thread frees a backward pass's tensors a moment after the pass has returned."""
+    nothing = torch.empty(0, device=device, requires_grad=True)
+    nothing.neg().backward(nothing.detach())

@@ -151,8 +151,8 @@ def test_the_quick_extremes_pick_the_argmax_of_the_full_rule(reduce, weighted, d
 
 
 @gpu
-@pytest.mark.parametrize("kind", ["dense", "sparse"])  # scattered, and gathered
-def test_the_gradient_of_a_weighted_max(kind):
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
+def test_the_gathered_gradient_of_a_weighted_max(kind):
     case = CASES["max_weights"]._replace(options={"reduce": "max"})
     check(case, "cuda", "cuda", KINDS[kind], 2, 20, torch.float32)
 

@@ -11,7 +11,7 @@ from edgefuse.backends.fused import settings
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True, params=[4, 0], ids=["in shared memory", "in L2"])
+@pytest.fixture(autouse=True, params=[10, 0], ids=["in shared memory", "in L2"])
 def _scattered(request, monkeypatch):
     monkeypatch.setattr(settings, "scatters_to_argmax", lambda *_: True)
     monkeypatch.setattr(settings, "SHARED_SCATTER_BLOCKS", request.param)
@@ -33,9 +33,9 @@ def gradient(graph, x, grad):
 
 def test_each_sum_is_rounded_once_at_any_scale_and_in_any_order():
     """It takes several strips, and several blocks for a column."""
-    count, generator = 30_000, torch.Generator("cuda").manual_seed(0)
+    count, generator = 60_000, torch.Generator("cuda").manual_seed(0)
     graph = Topology(random_edges(count, count, 10 * count, skew=2), count, count).graph("cuda")
-    x, grad = torch.rand(2, count, 150, device="cuda", generator=generator)
+    x, grad = torch.rand(2, count, 400, device="cuda", generator=generator)
     grad = grad * 10 ** torch.empty(count, 1, device="cuda").uniform_(-36, 34, generator=generator)
     first = gradient(graph, x, grad)
     want = gradient(graph, x.double(), grad.double())

@@ -14,7 +14,7 @@ from edgefuse.ops.aggregate import gin_aggregate
 
 gpu = pytest.mark.gpu
 TOPOLOGIES = KINDS | {
-    "split_windows": Topology(random_edges(2000, 130, 9000, skew=2), 2000, 200),
+    "split_windows": Topology(random_edges(3000, 130, 12000, skew=2), 3000, 200),
     "short_windows": communities(720, 16, 6, shuffle=False),
 }
 SUMS = [
@@ -110,7 +110,7 @@ def test_gin_adds_each_nodes_own_row():
 @pytest.mark.parametrize("dtype", conformance.COMPLETE["cuda"])
 def test_what_is_not_finite_follows_the_edges_alone(dtype):
     graph = TOPOLOGIES["split_windows"].graph("cuda")
-    x = (torch.arange(2000 * 40, device="cuda") % 3).view(2000, 40).to(dtype)
+    x = (torch.arange(3000 * 40, device="cuda") % 3).view(3000, 40).to(dtype)
     x[0, 3], x[1, 3], x[2, 17] = torch.inf, -torch.inf, torch.nan
     x[:, 30] = 0
     x[graph.endpoints()[0].max(), 30] = torch.finfo(dtype).max
@@ -137,7 +137,7 @@ def test_fp32_is_as_exact_as_by_gathers(norm):
 
 @gpu
 def test_optimize_builds_them_where_rows_share_sources():
-    dense = communities(2**14, 128, 30).graph("cuda")
+    dense = communities(2**14, 64, 30).graph("cuda")
     assert dense._windows() is None
     assert dense.optimize()._windows() is not None
     assert dense.reversed()._windows() is not None
@@ -147,7 +147,7 @@ def test_optimize_builds_them_where_rows_share_sources():
 
 @gpu
 def test_a_capture_gathers_on_a_view_that_has_no_tiles_yet():
-    graph = communities(2**14, 128, 30).graph("cuda").optimize().with_self_loops()
+    graph = communities(2**14, 64, 30).graph("cuda").optimize().with_self_loops()
     x = (torch.arange(2**19, device="cuda") % 7).view(-1, 32).float()
     ef.aggregate(KINDS["hubs"].graph("cuda"), x[:30])  # loads the kernels
     with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):

@@ -162,7 +162,8 @@ static void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
   using namespace edgefuse;
   const auto item = [](uint64_t descriptor, bool is_transposed, int outer, int inner) -> double {
     const int row = is_transposed ? inner : outer, column = is_transposed ? outer : inner;
-    const uint32_t place = (descriptor & 0x3fff) * 16 + row * 128 + column * 2;
+    const uint32_t panel = (descriptor & 0x3fff) + column / 64 * (descriptor >> 16 & 0x3fff);
+    const uint32_t place = panel * 16 + row * 128 + column % 64 * 2;
     const uint16_t bits = *(uint16_t*)(dynamic_memory + (place ^ (place >> 7 & 7) << 4));
     return kIsBFloat16 ? widen(BFloat16Bits(bits)) : widen(Float16Bits(bits));
   };

@@ -31,6 +31,7 @@ def load(source, device):
     """In the place of `nvrtc.load`."""
     names = re.findall(r"edgefuse_(pack|chain)\(", source) or ("pass", "merge")
     names = ("total4", "total8") if "cuda_total" in source else names
+    names = ("product",) if "cuda_product" in source else names
     source = SHIM + source + "".join(ENTRY.format(f"edgefuse_{name}") for name in names)
 
     def build(library):

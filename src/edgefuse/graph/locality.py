@@ -19,7 +19,7 @@ WORTH_REORDERING = 1.15
 """The given order also reads and writes in sequence, so a new one must be this much better."""
 MOST_NODES = 2**28
 """To cluster: a node and a level share a 32-bit key."""
-WINDOWS_FROM_REUSE = 2.4
+WINDOWS_FROM_REUSE = 6.0
 """Below it, tiles for sums are not even built."""
 ATTENTION_TILES_FROM_REUSE, ATTENTION_TILES_FROM_EDGES = 8.0, 2**22
 

@@ -18,11 +18,11 @@ from edgefuse.graph.tiles import cut_windows, place_edges
 HEIGHT, WIDTH = 64, 32
 EDGES_AT_A_TIME = 2**23
 """Placing an edge takes about 100 bytes for a moment."""
-_FEWEST_EDGES_A_COLUMN = 2.0
-"""Padding and the copies for duplicate edges count as columns."""
-_WARP_TASKS = 1320
-"""For each 32 features. At a width of 128, that fills a large GPU twice."""
-_SHORTEST_TASK, _LONGEST_TASK, _LARGEST_TEAM = 4, 32, 4
+_FEWEST_EDGES_A_COLUMN = 6.0
+"""For tiles to beat gathers. Padding and the copies for duplicate edges count as columns."""
+_WARP_TASKS = 352
+"""For each 32 features. At a width of 128, a large GPU then runs them all at once."""
+_SHORTEST_TASK, _LONGEST_TASK, _LARGEST_TEAM = 8, 64, 4
 
 
 class Windows(NamedTuple):

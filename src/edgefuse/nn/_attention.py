@@ -11,9 +11,10 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import to_torch_csr_tensor
 
 from edgefuse import ops
+from edgefuse.compiler.linear import linear
 from edgefuse.graph import Graph
 from edgefuse.nn._base import FusedLayer, plain_parameters
-from edgefuse.nn._dense import is_autocast
+from edgefuse.nn._dense import is_autocast, project
 from edgefuse.nn._edges import Edges, Features, GraphSize, as_pair, is_sparse
 from edgefuse.nn._propagation import for_each_edge, widen
 from edgefuse.nn._self_loops import fill_loop_attributes
@@ -122,7 +123,9 @@ class GATConv(_GraphAttention, FusedLayer, pyg.GATConv):
 
         residual = None if to_residual is None or x_dst is None else to_residual(x_dst)
         shared = modules.get("lin")
-        h_src = (modules["lin_src"] if shared is None else shared)(x_src).view(-1, heads, width)
+        h_src = project(modules["lin_src"] if shared is None else shared, x_src).view(
+            -1, heads, width
+        )
         att_src = self.att_src.view(heads, width)
         h_dst = att_dst = None
         if x_dst is not None:
@@ -130,7 +133,7 @@ class GATConv(_GraphAttention, FusedLayer, pyg.GATConv):
             if shared is not None and x_dst is x_src:
                 h_dst = h_src
             else:
-                h_dst = (modules["lin_dst"] if shared is None else shared)(x_dst)
+                h_dst = project(modules["lin_dst"] if shared is None else shared, x_dst)
                 h_dst = h_dst.view(-1, heads, width)
         edge_score = None if edge_attr is None else self._edge_score(edge_attr)
 
@@ -153,10 +156,10 @@ class GATConv(_GraphAttention, FusedLayer, pyg.GATConv):
         return self._finish(out, residual, dtype), edges
 
     def _edge_score(self, edge_attr: Tensor) -> Tensor:
-        linear, heads, width = self._modules["lin_edge"], self.heads, self.out_channels
-        parameters = plain_parameters(linear)
+        module, heads, width = self._modules["lin_edge"], self.heads, self.out_channels
+        parameters = plain_parameters(module)
         if parameters is None or parameters[0][1] is not None:
-            return (linear(edge_attr).view(-1, heads, width) * self.att_edge).sum(dim=-1)
+            return (module(edge_attr).view(-1, heads, width) * self.att_edge).sum(dim=-1)
         # Two linear maps in a row are one, and then no tensor of edges × width is made.
         folded = parameters[0][0].view(heads, width, -1) * self.att_edge.view(heads, width, 1)
         return F.linear(edge_attr, folded.sum(dim=1))
@@ -202,10 +205,10 @@ class GATv2Conv(_GraphAttention, FusedLayer, pyg.GATv2Conv):
 
         residual = None if to_residual is None else to_residual(x_dst)
         if x_dst is not x_src:
-            h_src = modules["lin_l"](x_src).view(-1, heads, width)
-            h_dst = modules["lin_r"](x_dst).view(-1, heads, width)
+            h_src = project(modules["lin_l"], x_src).view(-1, heads, width)
+            h_dst = project(modules["lin_r"], x_dst).view(-1, heads, width)
         elif self.share_weights:
-            h_src = h_dst = modules["lin_l"](x_src).view(-1, heads, width)
+            h_src = h_dst = project(modules["lin_l"], x_src).view(-1, heads, width)
         else:
             h_src, h_dst = _project_jointly(
                 x_src, (modules["lin_l"], modules["lin_r"]), heads, width
@@ -300,14 +303,14 @@ class TransformerConv(FusedLayer, pyg.TransformerConv):
         modules, shape = self._modules, (self.heads, self.out_channels)
         maps = (modules["lin_query"], modules["lin_key"], modules["lin_value"])
         if x_dst is not x_src:
-            query = maps[0](x_dst).view(-1, *shape)
+            query = project(maps[0], x_dst).view(-1, *shape)
             key, value = _project_jointly(x_src, maps[1:], *shape)
         elif self.root_weight and self.concat:
             query, key, value, skip = _project_jointly(x_src, (*maps, modules["lin_skip"]), *shape)
             return query, key, value, skip.flatten(1)
         else:
             query, key, value = _project_jointly(x_src, maps, *shape)
-        return query, key, value, modules["lin_skip"](x_dst) if self.root_weight else None
+        return query, key, value, project(modules["lin_skip"], x_dst) if self.root_weight else None
 
     def _finish(self, out: Tensor, skip: Tensor | None) -> Tensor:
         if out.is_cuda and is_autocast(out):
@@ -370,8 +373,8 @@ def _project_jointly(
         weights.append(weight)
         biases += [] if bias is None else [bias]
     if not weights or len(biases) not in (0, len(linears)):
-        return [linear(x).view(-1, heads, width) for linear in linears]
-    joint = F.linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
+        return [project(each, x).view(-1, heads, width) for each in linears]
+    joint = linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
     return joint.view(-1, len(linears), heads, width).unbind(1)
 
 

@@ -1,44 +1,51 @@
 """The linear maps around an aggregation, arranged to make few passes over the node features."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from edgefuse.compiler.linear import linear, runs_on_tensor_cores
 from edgefuse.context import is_intercepted
 from edgefuse.nn._base import plain_parameters
 from edgefuse.nn._propagation import Propagation
 
 
+def project(module: Module, x: Tensor) -> Tensor:
+    """`module(x)`, for a linear map."""
+    parameters = plain_parameters(module)
+    return module(x) if parameters is None else linear(x, *parameters[0])
+
+
 def transform_neighbors(
     propagation: Propagation,
     x: Tensor,
-    linear: Module,
+    module: Module,
     x_root: Tensor | None = None,
     root: Module | None = None,
 ) -> Tensor:
-    """`linear(propagation(x)) + root(x_root)`, or the first term alone without a root."""
+    """`module(propagation(x)) + root(x_root)`, or the first term alone without a root."""
     if root is None or x_root is None:
-        parameters = plain_parameters(linear)
+        parameters = plain_parameters(module)
         if parameters is None or not _narrows(propagation, parameters[0][0], False):
-            return linear(propagation(x))
+            return project(module, propagation(x))
         ((weight, bias),) = parameters
-        narrow = F.linear(x, weight)
+        narrow = linear(x, weight)
         out = propagation(narrow)
         return (out if bias is None else out + bias).to(narrow.dtype)
 
-    parameters = plain_parameters(linear, root)
+    parameters = plain_parameters(module, root)
     if parameters is None or parameters[1][1] is not None or not x.dim() == x_root.dim() == 2:
-        return linear(propagation(x)) + root(x_root)
+        return project(module, propagation(x)) + project(root, x_root)
     (weight, bias), (root_weight, _) = parameters
     is_watched = is_intercepted()
     if _narrows(propagation, weight, x_root is x):
-        out, gathered = F.linear(x_root, root_weight, bias), propagation(F.linear(x, weight))
+        out, gathered = linear(x_root, root_weight, bias), propagation(linear(x, weight))
         return out + gathered.to(out.dtype) if is_watched else out.add_(gathered)
-    out = F.linear(propagation(x), weight, bias)
+    out = linear(propagation(x), weight, bias)
     # Autocast does not reach in-place operations.
-    if is_watched or not out.dtype == x_root.dtype == root_weight.dtype:
-        return out + F.linear(x_root, root_weight)
+    is_mixed = not out.dtype == x_root.dtype == root_weight.dtype
+    if is_watched or is_mixed or runs_on_tensor_cores(x_root, root_weight):
+        return out + linear(x_root, root_weight)
     return out.addmm_(x_root, root_weight.t())
 
 

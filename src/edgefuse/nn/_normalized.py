@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import nn as pyg
 
+from edgefuse.compiler.linear import linear
 from edgefuse.context import is_intercepted
 from edgefuse.graph import Graph
 from edgefuse.nn._base import FusedLayer, plain_parameters
-from edgefuse.nn._dense import is_autocast, transform_neighbors
+from edgefuse.nn._dense import is_autocast, project, transform_neighbors
 from edgefuse.nn._edges import Edges, as_pyg_arguments
 from edgefuse.nn._propagation import Propagation, flat, normalize, widen
 from edgefuse.nn._self_loops import add_to_diagonal, keep_loop_weights
@@ -121,14 +122,14 @@ class GCNConv(_Normalizing, FusedLayer, pyg.GCNConv):
         if reason := self._why_unfused(x, edge_index):
             return self._fall_back(reason, x, edge_index, edge_weight)
         propagation = self._propagation(x, edge_index, edge_weight, 2.0 if self.improved else 1.0)
-        linear, bias = self._modules["lin"], self.bias
+        module, bias = self._modules["lin"], self.bias
 
         # Aggregating first folds the bias into the product, and leaves a first layer, whose input
         # needs no gradient, with no aggregation to do in the backward pass.
-        parameters = plain_parameters(linear)
+        parameters = plain_parameters(module)
         if parameters is not None and _can_aggregate_first(propagation, x, *parameters[0]):
-            return F.linear(propagation(x), parameters[0][0], bias)
-        out = propagation(linear(x))
+            return linear(propagation(x), parameters[0][0], bias)
+        out = propagation(project(module, x))
         if bias is not None:
             out = out + bias
         return widen(out, x.dtype) if propagation.by_degree else out
@@ -169,16 +170,16 @@ class SGConv(_Normalizing, FusedLayer, pyg.SGConv):
     def forward(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
         if reason := self._why_unfused(x, edge_index):
             return self._fall_back(reason, x, edge_index, edge_weight)
-        linear = self._modules["lin"]
+        module = self._modules["lin"]
         if self._cached_x is not None:
-            return linear(self._cached_x.detach())
+            return project(module, self._cached_x.detach())
         if self.K < 1:
-            return linear(x)
+            return project(module, x)
         propagation = self._normalized(x, edge_index, edge_weight)
         if not self.cached:
-            return transform_neighbors(_Hops(propagation, self.K), x, linear)
+            return transform_neighbors(_Hops(propagation, self.K), x, module)
         self._cached_x = _Hops(propagation, self.K)(x)
-        return linear(self._cached_x)
+        return project(module, self._cached_x)
 
 
 class _Hops(Propagation):

@@ -179,7 +179,7 @@ class FusedBackend(KernelBackend):
             return False
         if self.name == "cpu":  # no atomics there; gathering is cheaper only for short rows
             return weight is None and graph.num_edges > 6 * graph.num_dst
-        return settings.scatters_to_argmax(graph, grad.dtype)
+        return settings.scatters_to_argmax(graph)
 
     def _scatter_to_argmax(
         self, graph: Graph, argmax: Tensor, weight: Tensor | None, grad: Tensor

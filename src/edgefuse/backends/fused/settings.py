@@ -6,7 +6,6 @@ Their constants were measured on an H100. docs/kernels.md explains them.
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from edgefuse.backends.card import sm_count
@@ -22,11 +21,10 @@ _L2_BYTES = 48 * 2**20
 _SPAN_BYTES = 2**17
 """Of a span's own rows. What they gather then about fills an L1 cache."""
 _SPANS_FROM_REUSE = 1.9
-_SHARED_REUSE = 4.0
 _DENSE_DEGREE = 32
 _ATTENTION_TILES_FROM_BYTES = 2**32
 """Of gathered rows. Below, Triton's launches cost the host more than they save the GPU."""
-SHARED_SCATTER_BLOCKS = 4
+SHARED_SCATTER_BLOCKS = 10
 """The gradient of min or max is summed in shared memory if a column fits in so many blocks."""
 
 
@@ -123,16 +121,10 @@ def maps_positions(graph: Graph) -> bool:
     return graph.num_edges >= 2**19 and graph.device.type == "cuda"
 
 
-def scatters_to_argmax(graph: Graph, dtype: torch.dtype) -> bool:
-    """Whether the gradient of min or max is cheaper scattered than gathered by source.
-
-    Scattering costs the same at any degree. Half precision pays more for it, in an fp32 buffer.
-    Gathering gains from an order in which sources are shared.
-    """
-    locality = graph._locality()
-    is_shared = locality is not None and locality.reuse >= _SHARED_REUSE
-    longest = (10 if dtype == torch.float32 else 20) * (2 if is_shared else 1)
-    return graph.num_edges > longest * graph.num_dst
+def scatters_to_argmax(graph: Graph) -> bool:
+    """Whether the gradient of min or max is cheaper scattered, which costs the same at any degree,
+    than gathered by source."""
+    return graph.num_edges > _DENSE_DEGREE * max(graph.num_dst, graph.num_src)
 
 
 def _row_bytes(like: Tensor) -> int:

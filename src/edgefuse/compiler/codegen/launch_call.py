@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.compiler import interpreter, ir
+from edgefuse.compiler.codegen.launch_product import product
 from edgefuse.compiler.codegen.work import Buffer, Call
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Node
@@ -42,13 +43,15 @@ class CallLauncher:
         source = source.contiguous()
         first = source.storage_offset() + view.offset
         matrix = _cast(source.as_strided((inner, columns), view.strides, first), dtype)
-        result = _as_matrix(rows, inner, dtype).mm(matrix)
+        result = product(_as_matrix(rows, inner, dtype), matrix)
         is_shaped = self._node.kind and self._node.size == columns
         return result if is_shaped else result.view(arguments.shape(self._node))
 
     def _outer(self, arguments: Arguments, left: Tensor, right: Tensor) -> Tensor:
         inner, columns, dtype = self._node.attr
-        return _as_matrix(left, inner, dtype).t().mm(_as_matrix(right, columns, dtype)).view(-1)
+        return product(_as_matrix(left, inner, dtype).t(), _as_matrix(right, columns, dtype)).view(
+            -1
+        )
 
     def _join(self, arguments: Arguments, *pieces: Tensor) -> Tensor:
         """Such as the parts of a weight's gradient. Each is cast as it is copied to its place."""

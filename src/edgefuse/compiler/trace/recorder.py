@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from edgefuse.compiler.ir import EDGE
+from edgefuse.compiler.linear import linear
 from edgefuse.compiler.trace import calls, effects
 from edgefuse.compiler.trace.deferred import (
     METADATA,
@@ -76,6 +78,8 @@ class Recorder(TorchFunctionMode):
                 args, kwargs = computed((args, kwargs))
         if pending.has_begun and (written := effects.written_by(func, args, kwargs)):
             self._protect(written)
+        if func is functional.linear and not kwargs:
+            return linear(*args)
         return func(*args, **kwargs)
 
     def _record(self, func: Any, args: Any, kwargs: Any, has_deferred: bool) -> Any:

@@ -174,7 +174,7 @@ def _nonzero(site: Site) -> Tensor:
 _FACTORS = {
     **{"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "mv": ("self", "vec")},
     **{"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2"), "addmv": ("mat", "vec")},
-    "dot": ("self", "tensor"),
+    **{"dot": ("self", "tensor"), "edgefuse::product": ("left", "right")},
 }
 
 
