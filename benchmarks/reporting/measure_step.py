@@ -1,9 +1,11 @@
-"""One training step's time and memory. Each has a `Worker`'s process of its own.
+"""One training step's time and memory. A `Worker`'s process takes the modes of one job and side.
 
 `prepare` does all that is slow, and may run beside others. `measure` needs the machine to itself.
 """
 
 import copy
+import functools
+import gc
 import itertools
 import warnings
 
@@ -20,7 +22,7 @@ from reporting.measure import failures_as
 from reporting.steps import StepResult
 from reporting.store import WRONG
 
-_SECONDS = {"cuda": 0.3, "cpu": 4.0}
+_SECONDS = {"cuda": 0.2, "cpu": 4.0}
 # Eager calls, the one that records, and a replay.
 _CALLS_TO_REPLAY = 5
 # In fp32, a ReLU or a max that rounds the other way moves a gradient by far more than the rounding.
@@ -34,19 +36,17 @@ _prepared = {}
 def prepare(setup, step):
     """Warms the step up and checks it. The result has no time yet."""
     warnings.filterwarnings("error", "the step runs ", RuntimeWarning)  # but would pass as captured
-    torch.manual_seed(0)
-    device = torch.device(setup.device)
-    if device.type == "cuda":
+    if setup.device_type == "cuda":
         torch.set_num_threads(1)  # other processes share the cores
-    model, batches = JOBS[step.model](Size(steps.EDGES[device.type], step.scale / setup.shrink))
-    model, batches = model.to(device), tree_map_only(torch.Tensor, lambda t: t.to(device), batches)
-    training = Training(model, batches, step.precision, step.mode)
-    peak, error = training.warm_up(), None
-    if step.is_ours and step.scale == 1 and setup.check:
-        error, tolerance = _check(training, model, batches, step.precision)
-        if not error <= tolerance:
-            return StepResult(error=error, failure=WRONG)
-    torch.cuda.empty_cache()  # other processes share the card
+    try:
+        training = Training(*_job(setup, step.job), step.precision, step.mode)
+        peak, error = training.warm_up(), None
+        if step.is_ours and step.scale == 1 and setup.check:
+            exact, tolerance = _reference(setup, step.job)
+            if not (error := _error(training, exact)) <= tolerance:
+                return StepResult(error=error, failure=WRONG)
+    finally:
+        _release_memory()
     _prepared[step] = training, StepResult(mib=peak / 2**20, error=error)
     return _prepared[step][1]
 
@@ -60,7 +60,23 @@ def measure(setup, step):
 
     budget_ms = 1e3 * _SECONDS[training.device.type] / setup.shrink
     count = max(round(budget_ms / median(1, warmup=1)), training.num_batches, 5)
-    return result._replace(ms=median(count, warmup=0), device_ms=_kernel_milliseconds(training))
+    result, training = result._replace(ms=median(count, warmup=0)), None
+    torch.cuda.empty_cache()
+    return result
+
+
+def _release_memory():
+    """That of the mode before, too. Other processes share the card."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@functools.lru_cache(maxsize=1)
+def _job(setup, job):
+    torch.manual_seed(0)
+    device = torch.device(setup.device)
+    model, batches = JOBS[job.model](Size(steps.EDGES[device.type], job.scale / setup.shrink))
+    return model.to(device), tree_map_only(torch.Tensor, lambda t: t.to(device), batches)
 
 
 class Training:
@@ -129,23 +145,14 @@ def _step_of(forward, optimizer, fixed, precision):
     return step
 
 
-def _check(training, model, batches, precision):
-    """Our gradient's error, and what is allowed: twice eager PyG's own at that precision."""
-    exact = Training(model, batches, "fp32", steps.PYG).gradient()
-
-    def error_of(other):
-        return float((other.gradient() - exact).norm() / exact.norm())
-
-    own = 0 if precision == "fp32" else error_of(Training(model, batches, precision, steps.PYG))
-    return error_of(training), max(2 * own, _LEAST_TOLERANCE)
+@functools.lru_cache(maxsize=1)
+def _reference(setup, job):
+    """Eager PyG's gradient in fp32, and the error allowed: twice its own at the job's precision."""
+    exact, own = Training(*_job(setup, job), "fp32", steps.PYG).gradient(), 0
+    if job.precision != "fp32":
+        own = _error(Training(*_job(setup, job), job.precision, steps.PYG), exact)
+    return exact, max(2 * own, _LEAST_TOLERANCE)
 
 
-def _kernel_milliseconds(training):
-    if training.device.type != "cuda":
-        return None
-    count = training.num_batches
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        training.repeat(count)
-        torch.cuda.synchronize(training.device)
-    kernels = (each for each in profile.key_averages() if each.device_type.name == "CUDA")
-    return sum(each.device_time_total for each in kernels) / 1e3 / count
+def _error(training, exact):
+    return float((training.gradient() - exact).norm() / exact.norm())

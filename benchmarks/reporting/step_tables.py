@@ -87,7 +87,6 @@ def headline(run):
     columns = {
         "Speed-up, best mode against best": lambda each: bold(times(mean(c.lead() for c in each))),
         "Its worst model": lambda each: times(min((c.lead() for c in each), default=None)),
-        "In device time": lambda each: times(mean(c.lead("device_ms") for c in each)),
         "Share of the peak memory": lambda each: _percent(mean(c.memory_share() for c in each)),
         "Eager against eager": lambda each: times(mean(c.eager_lead() for c in each)),
     }
@@ -155,14 +154,14 @@ def every_step(run):
     modes = [mode for mode in steps.MODES if any(mode in c.modes for c in run.contests)]
 
     def cell(result):
-        figures = (result.ms, result.device_ms, result.mib)
+        figures = (result.ms, result.mib)
         return result.failure or " / ".join(number(x) or _NO_FIGURE for x in figures)
 
     rows = [
         [c.model, c.precision, *(cell(c.modes[mode]) if mode in c.modes else "" for mode in modes)]
         for c in run.contests
     ]
-    return table(["Clock ms / device ms / MiB", "Precision", *modes], rows, labels=2)
+    return table(["ms / MiB", "Precision", *modes], rows, labels=2)
 
 
 def growth(run):

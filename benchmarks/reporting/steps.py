@@ -15,8 +15,8 @@ MODELS = [model for models in FAMILIES.values() for model in models]
 TAKES_SPARSE = ("GCN", "SAGE", "Small GCN", "Small SAGE")
 
 PYG, OURS = "pyg", "edgefuse"
-_WAYS = ("", " compiled", " captured", " compiled captured")
-MODES = (*(PYG + way for way in (*_WAYS, " sparse")), *(OURS + way for way in _WAYS))
+WAYS = ("", " sparse", " captured", " compiled", " compiled captured")
+MODES = (*(PYG + way for way in WAYS), *(OURS + way for way in WAYS if way != " sparse"))
 
 EDGES = {"cuda": 600_000, "cpu": 100_000}
 PRECISIONS = {"cuda": ("fp32", "bf16"), "cpu": ("fp32",)}
@@ -31,6 +31,14 @@ class Step(NamedTuple):
     scale: int = 1
 
     @property
+    def job(self):
+        return self._replace(mode="")
+
+    @property
+    def way(self):
+        return self.mode.removeprefix(OURS if self.is_ours else PYG)
+
+    @property
     def is_ours(self):
         return self.mode.startswith(OURS)
 
@@ -42,8 +50,6 @@ class Step(NamedTuple):
 class StepResult(NamedTuple):
     ms: float | None = None
     """By the clock."""
-    device_ms: float | None = None
-    """The sum of a step's kernels on a GPU."""
     mib: float | None = None
     error: float | None = None
     """Of the gradient, relative to eager PyG's in fp32; None if it was not checked."""
@@ -60,7 +66,6 @@ def _applies(step, device_type):
 
 
 def whole_suite(device_type):
-    """The compiled ones come last, so that a wave's warm-ups are about equally long."""
     steps = [
         Step(family, model, precision, mode)
         for family, models in FAMILIES.items()
@@ -68,8 +73,7 @@ def whole_suite(device_type):
         for precision in PRECISIONS[device_type]
         for mode in MODES
     ]
-    chosen = (step for step in steps if _applies(step, device_type))
-    return sorted(chosen, key=lambda step: "compiled" in step.mode)
+    return [step for step in steps if _applies(step, device_type)]
 
 
 def growth(device_type):

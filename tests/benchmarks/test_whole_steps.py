@@ -141,7 +141,9 @@ def test_a_step_that_is_crowded_out_is_measured_alone(part, step_of, monkeypatch
 
     def measure_wave(_, wave):
         fitting = [fits] if len(wave) > 1 else [fits, shares]
-        return [(s, result(1) if s in fitting else result(failure="out of memory")) for s in wave]
+        return [
+            (s, result(1) if s in fitting else result(failure="out of memory")) for (s,) in wave
+        ]
 
     monkeypatch.setattr(waves, "_measure_wave", measure_wave)
     found = [(step, each.ms) for step, each in waves.measure_steps(None, steps, jobs=3)]

@@ -150,3 +150,28 @@ def test_views_and_moved_copies_stay_optimized(device):
     assert graph.to(device)._store.is_optimized
     assert not KINDS["hubs"].graph("cpu")._store.is_optimized
     assert graph.reversed().with_self_loops()._store.is_optimized
+
+
+@pytest.mark.gpu
+def test_optimize_bounds_the_longest_row_of_each_view():
+    graph = ef.Graph.from_edge_index(torch.tensor([[0, 1, 2, 2], [3, 3, 3, 2]]).cuda(), 4)
+    assert graph._longest_row() == 4
+    graph.reversed().optimize()
+    views = (graph, graph.reversed(), graph.with_self_loops())
+    assert [view._longest_row() for view in views] == [3, 2, 4]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_generated_pass_merges_hubs_in_the_one_direction_that_has_them(turned):
+    def layer(x, edge_index):
+        return torch.zeros_like(x).index_add(
+            0, edge_index[1], x[edge_index[0]].sin() * x[edge_index[1]]
+        )
+
+    leaves = torch.arange(500, device="cuda")
+    edge_index = torch.stack([leaves, leaves % 3][:: -1 if turned else 1])
+    x = torch.linspace(0, 1, 4000, device="cuda").view(500, 8).requires_grad_()
+    got, want = ef.accelerate(layer, optimize=True)(x, edge_index), layer(x, edge_index)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (got, want)))

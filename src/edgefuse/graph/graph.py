@@ -256,6 +256,9 @@ class Graph:
         if current_capture(self.device) is not None:  # the rest reads from the device
             return
         self._store.is_optimized = True
+        if self.device.type == "cuda" and self.num_src and self.num_dst and not self._loops:
+            longest = torch.stack([view._rows().arrays[1].diff().max() for view in views]).tolist()
+            self._store.longest_rows = tuple(longest[:: -1 if self._is_reversed else 1])
         self._store.bound.clear()
         for view in views:
             view._windows()
@@ -271,6 +274,11 @@ class Graph:
         return self._prepared_store().derived(
             Locality, lambda: measure_locality(self._rows(), self.reversed()._rows())
         )
+
+    def _longest_row(self) -> int:
+        """A bound. Only `optimize` waits for the device to make it tight."""
+        known = self._store.longest_rows
+        return self.num_edges if known is None else known[self._is_reversed] + self._loops
 
     def _windows(self, in_any_case: bool = False) -> Windows | None:
         """The tiles for sums on a GPU, if they pay. A capture has them only if they were built."""

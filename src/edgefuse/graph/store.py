@@ -43,6 +43,8 @@ class EdgeStore:
 
     chunks: tuple[int | None, int | None] = (None, None)
     """The longest uncut row by destination and by source; None leaves it to `chunk_size`."""
+    longest_rows: tuple[int, ...] | None = None
+    """The most edges into one node and out of one, if `optimize` has looked."""
     is_optimized = False
     is_short_lived = False
     """It serves one step or one call, so a layer must not optimize it."""

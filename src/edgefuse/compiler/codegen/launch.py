@@ -92,7 +92,8 @@ class Launcher(abc.ABC):
                 settings = stored_settings(self._backend, graph, self.name, self._row)
             plan = graph._rows(settings.get("chunk_size")).plan
             count = plan.num_items
-            extent = Extent(count, min(2 * plan.num_edges // plan.chunk, count), plan)
+            has_hubs = graph._longest_row() > plan.chunk
+            extent = Extent(count, min(2 * plan.num_edges // plan.chunk, count) * has_hubs, plan)
         work = settings.get("block_work", 1) if settings else 1
         tasks = self.tasks(extent.length, extent.num_slots, work)
         return self._binding.set_up(arguments, extent, tasks)
