@@ -6,11 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import Module
 from torch_geometric import nn as pyg
 from torch_geometric.utils import to_torch_csr_tensor
 
 from edgefuse import ops
+from edgefuse.compiler.codegen import launch_product
 from edgefuse.compiler.linear import linear
 from edgefuse.graph import Graph
 from edgefuse.nn._base import FusedLayer, plain_parameters
@@ -374,7 +376,10 @@ def _project_jointly(
         biases += [] if bias is None else [bias]
     if not weights or len(biases) not in (0, len(linears)):
         return [project(each, x).view(-1, heads, width) for each in linears]
-    joint = linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
+    weight, bias = torch.cat(weights), torch.cat(biases) if biases else None
+    # On a small graph, each call in Python counts.
+    is_large = statically_known_true(x.numel() * weight.shape[0] >= launch_product.LEAST_WORK)
+    joint = (linear if is_large else F.linear)(x, weight, bias)
     return joint.view(-1, len(linears), heads, width).unbind(1)
 
 
