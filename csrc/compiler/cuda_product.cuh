@@ -17,13 +17,12 @@ struct Operand {
   int64_t outer;  // the rows of the result for the left operand, and its columns for the right
 };
 
-// out[split] = addend + left @ right, over one split of the inner dimension.
+// out[split] = left @ right + bias, over one split of the inner dimension.
 struct Product {
   Operand left, right;
   int64_t inner;
   int64_t split_length;  // a multiple of kChunk
-  const float* addend;   // optional
-  int64_t addend_stride;
+  const float* bias;     // optional
   float* out;
 };
 
@@ -146,8 +145,8 @@ EF_METHOD Entries<float> results_at(const Product& call, const Cursor& at) {
   return {call, call.out + at.split * call.left.outer * call.right.outer, call.right.outer, at};
 }
 
-EF_METHOD Entries<const float> addends_at(const Product& call, const Cursor& at) {
-  return {call, call.addend, call.addend_stride, at};
+EF_METHOD Entries<const float> biases_at(const Product& call, const Cursor& at) {
+  return {call, call.bias, 0, at};
 }
 
 // An infinity's lower terms are NaN. So an entry that is not finite is done again, in plain fp32.
@@ -155,13 +154,13 @@ template <class Left, class Right>
 EF_METHOD void multiply_plainly(const Product& call, uint32_t task) {
   const Cursor at(call, task);
   const auto results = results_at(call, at);
-  const auto addends = addends_at(call, at);
+  const auto biases = biases_at(call, at);
 #pragma unroll 1
   for (int k = 0; k < kThreadSums; ++k) {
     const int pair = k / 2;
     const int row = results.row + pair % 2 * 8, column = results.column + pair / 2 * 8 + k % 2;
     if (!results.has(pair) || ef_abs(results.at(pair)[k % 2]) < ef_infinity()) continue;
-    float sum = addends.has(pair) ? addends.at(pair)[k % 2] : 0.0f;
+    float sum = biases.has(pair) ? biases.at(pair)[k % 2] : 0.0f;
 #pragma unroll 1
     for (int inner = at.begin; inner < at.end && sum == sum; ++inner) {
       sum =
@@ -197,9 +196,9 @@ EF_METHOD void multiply(const Product& call) {
     if (results.has(pair)) store(results.at(pair), values);
     probe = ef_fma(values.values[0] + values.values[1], 0.0f, probe);
   };
-  const auto start_pair = [&](const Entries<const float>& addends, int pair) {
+  const auto start_pair = [&](const Entries<const float>& biases, int pair) {
     Vector<float, 2> values{};
-    if (addends.has(pair)) load_now(values, addends.at(pair));
+    if (biases.has(pair)) load_now(values, biases.at(pair));
     sums[2 * pair] = values.values[0], sums[2 * pair + 1] = values.values[1];
   };
 
@@ -210,7 +209,7 @@ EF_METHOD void multiply(const Product& call) {
     const Cursor after = next.next(call);
     // A weight of up to two chunks stays where it is.
     const bool loads_right = after.column != now.column || after.first != now.first;
-    const auto addends = addends_at(call, now);
+    const auto biases = biases_at(call, now);
     __syncthreads();
     // A tensor core's sum rounds towards zero. So it is trusted with one chunk, small terms first.
     float part[kThreadSums] = {};
@@ -236,7 +235,7 @@ EF_METHOD void multiply(const Product& call) {
 #pragma unroll
         for (int k = 0; k < kPairsEach; ++k) {
           store_pair(finished, (i - kPasses) * kPairsEach + k);
-          start_pair(addends, (i - kPasses) * kPairsEach + k);
+          start_pair(biases, (i - kPasses) * kPairsEach + k);
         }
       }
     }

@@ -269,9 +269,8 @@ __device__ Floats add_up(int count, Load load) {
 }
 
 template <bool kScaled>
-__global__ __launch_bounds__(kBlockThreads, kHalf ? 4 : 3) void tile_sum(Aggregate call,
-                                                                         int num_strips,
-                                                                         MergeSpace space) {
+__global__ __launch_bounds__(kBlockThreads, 4) void tile_sum(Aggregate call, int num_strips,
+                                                             MergeSpace space) {
   __shared__ WarpMemory memory[kTileWarps];
   pdl_wait();
   const Windows& windows = call.windows;

@@ -28,7 +28,8 @@ def _any_size(device, monkeypatch):
     if device == "cuda" and not launch_product.has_product_kernel(torch.device("cuda", 0)):
         pytest.skip("the kernel is for Hopper")
     monkeypatch.setattr(launch_product, "LEAST_WORK", 1)
-    monkeypatch.setattr(launch_product, "SHORTEST_SIDE", 1)
+    monkeypatch.setattr(launch_product, "LEAST_FILL", 0)
+    monkeypatch.setattr(launch_product, "_plan", launch_product._plan.__wrapped__)
 
 
 @pytest.fixture
@@ -56,14 +57,14 @@ def factors(rows, inner, columns, device, transposes=(False, False), draw=torch.
     ]
 
 
-def error(got, left, right, addend=0):
-    return (got - (left.double() @ right.double() + addend)).norm()
+def error(got, left, right, bias=0):
+    return (got - (left.double() @ right.double() + bias)).norm()
 
 
 @pytest.mark.slow
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
-    ("shape", "transposes", "has_addend"),
+    ("shape", "transposes", "has_bias"),
     [
         ((401, 68, 12), (False, True), True),  # the weight stays in shared memory
         ((132, 20, 136), (False, False), True),
@@ -71,12 +72,12 @@ def error(got, left, right, addend=0):
         ((8, 132, 130), (True, True), False),
     ],
 )
-def test_ragged_shapes(shape, transposes, has_addend, device, launches):
+def test_ragged_shapes(shape, transposes, has_bias, device, launches):
     left, right = factors(*shape, device, transposes)
-    addend = torch.arange(float(shape[2]), device=device) if has_addend else None
-    got = launch_product.product(left, right, addend)
+    bias = torch.arange(float(shape[2]), device=device) if has_bias else None
+    got = launch_product.product(left, right, bias)
     assert len(launches) == 1
-    want = left.double() @ right.double() + (0 if addend is None else addend)
+    want = left.double() @ right.double() + (0 if bias is None else bias)
     assert_close(got.double(), want, rtol=1e-6, atol=1e-5)
 
 
@@ -100,7 +101,7 @@ def test_a_layout_that_the_kernel_cannot_read_goes_to_pytorch(device, launches):
 @pytest.mark.gpu
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
-@pytest.mark.parametrize("shape", [(20_000, 128, 128), (3000, 1664, 200), (128, 50_000, 256)])
+@pytest.mark.parametrize("shape", [(40_000, 128, 128), (3000, 1664, 200), (128, 50_000, 256)])
 def test_within_twice_pytorchs_error_and_the_same_bits_again(shape, draw, transposes):
     """Terms of one sign would show a tensor core's rounding towards zero."""
     left, right = factors(*shape, "cuda", transposes, draw)
@@ -113,7 +114,6 @@ def test_within_twice_pytorchs_error_and_the_same_bits_again(shape, draw, transp
 def products(_any_size, monkeypatch):
     """Lists the calls of our operator. On the CPU, that hands them on to PyTorch."""
     found = []
-    monkeypatch.setattr(launch_product, "SHORTEST_SIDE", 4)
     monkeypatch.setattr(
         linear_module, "_has_kernel", torch.compiler.assume_constant_result(lambda _: True)
     )
@@ -142,7 +142,9 @@ def test_first_second_and_batched_derivatives(device, products):
 
     assert_close(derivatives(linear), derivatives(F.linear), rtol=1e-4, atol=1e-3)
     assert len(products) > 3
-    torch.library.opcheck(torch.ops.edgefuse.product.default, (inputs[0], inputs[1].t(), inputs[2]))
+    torch.library.opcheck(torch.ops.edgefuse.linear.default, inputs)
+    x, weight, bias = (each.detach() for each in inputs)
+    torch.library.opcheck(torch.ops.edgefuse.product.default, (x, weight.t(), bias))
 
 
 def test_autocast_transforms_modes_and_mistakes_get_pytorchs_own(device, products):

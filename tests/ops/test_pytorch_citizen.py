@@ -44,7 +44,7 @@ def test_opcheck_passes_for_every_operator(device):
     calls = {func: args for func, args, _ in seen.calls if func.namespace == "edgefuse"}
     # `torch.ops.edgefuse` lists only those that some earlier test has used.
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("edgefuse::")}
-    checked_elsewhere = {"edgefuse::edge_program", "edgefuse::product"}
+    checked_elsewhere = {"edgefuse::edge_program", "edgefuse::linear", "edgefuse::product"}
     assert {func.name() for func in calls} == registered - checked_elsewhere
     for func, args in calls.items():
         differentiable = "backward" not in func.__name__

@@ -14,13 +14,14 @@ from edgefuse.compiler.codegen.launch_product import product
 from edgefuse.graph.cache import is_for_replay
 from edgefuse.graph.snapshot import LIBRARY
 
+_TAGS = (torch.Tag.pt2_compliant_tag,)
 _EAGER_FACTOR = 8
 """Autograd's Python costs the host more than the launch does, so an eager call must be larger."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if runs_on_tensor_cores(x, weight, bias):
-        return torch.ops.edgefuse.product.default(x, weight.t(), bias)
+        return torch.ops.edgefuse.linear.default(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
@@ -33,7 +34,7 @@ def runs_on_tensor_cores(x: Tensor, weight: Tensor, bias: Tensor | None = None) 
         and x.dim() == 2
         and not x.is_nested
         and _has_kernel(x.device)
-        and min(weight.shape) >= launch_product.SHORTEST_SIDE
+        and launch_product.fills_tiles(launch_product.TILE, weight.shape[1], weight.shape[0])
         and x.shape[1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
         and all(_is_plain(each, x) for each in (x, weight, bias) if each is not None)
@@ -65,42 +66,48 @@ def _may_replace(device: torch.device, pays_in_eager: bool) -> bool:
     return not is_observed and (pays_in_eager or is_for_replay())
 
 
-def _fake(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
-    return left.new_empty(left.shape[0], right.shape[1])
+class _Product(torch.autograd.Function):
+    """`bias + left @ right`."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        of_left, of_right, _ = ctx.needs_input_grad
+        ctx.save_for_backward(left if of_right else None, right if of_left else None)
+        ctx.is_transposed = right.stride(0) == 1
+        return torch.ops.edgefuse.product.default(left, right, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        def multiply(left: Tensor, right: Tensor) -> Tensor:
+            is_plain = context.is_transformed([grad])
+            return left.mm(right) if is_plain else _Product.apply(left, right, None)
+
+        (left, right), (of_left, of_right, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        grad, grad_right = context.with_memory(grad), None
+        if of_right and ctx.is_transposed:  # in a weight's own layout, which spares it a copy
+            grad_right = multiply(grad.t(), left).t()
+        elif of_right:
+            grad_right = multiply(left.t(), grad)
+        grad_left = multiply(grad, right.t()) if of_left else None
+        return grad_left, grad_right, grad.sum(0) if of_bias else None
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    left, right, _ = inputs
-    ctx.save_for_backward(
-        left if right.requires_grad else None, right if left.requires_grad else None
-    )
-    ctx.is_transposed = right.stride(0) == 1
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The right operand's gradient gets its layout, which spares a weight's gradient a copy."""
-
-    def multiply(left: Tensor, right: Tensor) -> Tensor:
-        is_plain = context.is_transformed([grad])
-        return left.mm(right) if is_plain else torch.ops.edgefuse.product.default(left, right, None)
-
-    (left, right), (of_left, of_right, *of_addend) = ctx.saved_tensors, ctx.needs_input_grad
-    grad, grad_right = context.with_memory(grad), None
-    if of_right:
-        grad_right = multiply(grad.t(), left).t() if ctx.is_transposed else multiply(left.t(), grad)
-    grad_left = multiply(grad, right.t()) if of_left else None
-    return grad_left, grad_right, grad.sum(0) if any(of_addend) else None
-
-
-def _run(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
+def _run(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     with torch._C._DisableAutocast():
-        return product(left, right, addend)
+        return product(left, right, bias)
 
 
-LIBRARY.define(
-    "product(Tensor left, Tensor right, Tensor? addend) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
+# A compiled program calls only `product`, which is quicker for having no autograd of its own.
+LIBRARY.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", tags=_TAGS)
+LIBRARY.impl(
+    "linear",
+    lambda x, weight, bias: _Product.apply(x, weight.t(), bias),
+    "CompositeImplicitAutograd",
 )
+LIBRARY.define("product(Tensor left, Tensor right, Tensor? bias) -> Tensor", tags=_TAGS)
 LIBRARY.impl("product", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("edgefuse::product", _fake, lib=LIBRARY)
-torch.library.register_autograd("edgefuse::product", _backward, setup_context=_save, lib=LIBRARY)
+torch.library.register_fake(
+    "edgefuse::product",
+    lambda left, right, bias: left.new_empty(left.shape[0], right.shape[1]),
+    lib=LIBRARY,
+)
