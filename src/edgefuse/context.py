@@ -66,6 +66,15 @@ def with_memory(gradient: Tensor) -> Tensor:
     return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
 
 
+def is_exporting() -> bool:
+    """In code that Dynamo traces, PyTorch 2.11's own function is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+# `torch.compiler.assume_constant_result`, without its slow import of the compiler.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_exporting_to_onnx() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 

@@ -162,6 +162,17 @@ def test_autocast_transforms_modes_and_mistakes_get_pytorchs_own(device, product
     assert not products
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_hand_written_layer_uses_it_when_compiled_but_not_when_exported(strict, device, products):
+    layer = ef.nn.SAGEConv(8, 8).to(device)
+    inputs = (torch.randn(40, 8, device=device), random_edges(40, 40, 200).to(device))
+    torch.export.export(layer, inputs, strict=strict).module()(*inputs)
+    assert not products
+    torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs)
+    assert len(products) == 2
+
+
 class Net(torch.nn.Module):
     """Layers with kernels of their own, and one that the compiler fuses."""
 

@@ -265,3 +265,42 @@ def test_a_captured_step(name, edges_change):
         given = on("cuda", typed_case(name, scale=5)[1])[: None if edges_change else 1]
         assert_close(captured(*given), compute(*given), atol=1e-3, rtol=1e-4)
     assert len(runs) < 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PLANNED)
+def test_compiled_code_keeps_the_shared_plan(name, device):
+    """PyTorch 2.11 and later ones differ in what they tell code that is being compiled."""
+
+    def count_products(copies):
+        layer, arguments = typed_case(name, copies=copies)
+        layer, graphs = ef.accelerate(layer.to(device)), []
+        torch.compiler.reset()
+        torch.compile(
+            layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        )(*on(device, arguments))
+        return sum(graphs[0].code.count(each) for each in ("bmm", "linear", " @ "))
+
+    assert count_products(1) == count_products(2) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["rgcn", "hgt", "sage"])
+def test_compiled_and_captured(name):
+    layer, arguments = typed_case(name, scale=5)
+    layer, arguments, runs = layer.cuda(), on("cuda", arguments), []
+    ours = ef.accelerate(copy.deepcopy(layer))
+
+    def gradients(module, forward):
+        runs.append(1)
+        loss = sum(each.sin().sum() for each in tree_leaves(forward(*arguments)))
+        parameters = list(module.parameters())
+        return torch.autograd.grad(loss, parameters, materialize_grads=True)
+
+    want, captured = (
+        gradients(layer, layer),
+        ef.capture(functools.partial(gradients, ours, torch.compile(ours))),
+    )
+    for _ in range(8):
+        assert_close(captured(), want, atol=1e-3, rtol=1e-3)
+    assert len(runs) < 8

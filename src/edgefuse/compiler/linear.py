@@ -58,7 +58,7 @@ def _may_replace(device: torch.device, pays_in_eager: bool) -> bool:
     """Exporters, transforms and dispatch modes, such as a counter of FLOPs, know PyTorch's own."""
     if torch.is_autocast_enabled(device.type) or context.is_transformed():
         return False
-    if torch.compiler.is_exporting() or context.selection().default not in ("auto", "cuda"):
+    if context.is_exporting() or context.selection().default not in ("auto", "cuda"):
         return False
     if context.is_tracing():
         return True

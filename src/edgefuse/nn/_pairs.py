@@ -116,7 +116,7 @@ def plan_pairs(
 
     if is_intercepted() or device.type not in ("cpu", "cuda") or current_capture(device):
         most_tiles = num_types * ((num_dst + height - 1) // height)
-        num_tiles = torch.sym_min((most_pairs + num_types * (height - 1)) // height, most_tiles)
+        num_tiles = smaller((most_pairs + num_types * (height - 1)) // height, most_tiles)
         owners = dst.new_full((num_tiles * height,), num_dst).scatter(0, rows, dst)
         ends, num_ends = (torch.arange(len(owners), device=device), owners), num_dst + 1
     else:
@@ -131,6 +131,11 @@ def plan_pairs(
         height,
         num_dst,
     )
+
+
+def smaller(a: int, b: int) -> int:
+    """With no guard on symbolic sizes. PyTorch 2.11's Dynamo refuses `sym_min` of plain ones."""
+    return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
 
 
 def _tile_height(num_pairs: int, num_types: int) -> int:

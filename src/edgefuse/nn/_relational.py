@@ -18,7 +18,7 @@ from edgefuse.compiler.trace.watch import why_not_watched
 from edgefuse.context import is_intercepted, is_tracing
 from edgefuse.graph import Graph, cached_graph
 from edgefuse.nn._base import FusedLayer
-from edgefuse.nn._pairs import Pairs, derived_from, plan_pairs, product_dtype
+from edgefuse.nn._pairs import Pairs, derived_from, plan_pairs, product_dtype, smaller
 from edgefuse.nn._patches import StockCode
 from edgefuse.nn._scripting import swap_class_while_scripting
 from edgefuse.nn._watched import call_fused
@@ -114,7 +114,7 @@ def _ids(graph: Graph) -> Tensor:
 
 def _plan(graph: Graph, types: Graph) -> Pairs:
     (src, dst), sizes = _ids(graph), (graph.num_src, graph.num_dst, types.num_dst)
-    return plan_pairs(src, dst, _ids(types)[0], sizes, torch.sym_min(len(src), sizes[1] * sizes[2]))
+    return plan_pairs(src, dst, _ids(types)[0], sizes, smaller(len(src), sizes[1] * sizes[2]))
 
 
 def _shares(graph: Graph, dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,13 @@ from edgefuse.compiler.trace.deferred import computed, pending_value, tensors_in
 from edgefuse.compiler.trace.pending import LISTENERS, Pending
 from edgefuse.compiler.trace.recorder import Recorder
 from edgefuse.compiler.trace.report import Report
-from edgefuse.context import is_tracing, is_tracing_for_replay, is_transformed, selection
+from edgefuse.context import (
+    is_exporting,
+    is_tracing,
+    is_tracing_for_replay,
+    is_transformed,
+    selection,
+)
 from edgefuse.graph.cache import is_for_replay
 
 FEWEST_EDGES = {"cuda": 2**17}
@@ -84,7 +90,7 @@ def why_not_watched(device: torch.device) -> str | None:
     """Why a function on that device would now run as it is written."""
     if not torch.compiler.is_dynamo_compiling():
         return _why_not_now() or why_no_kernels(device)
-    return "it is being exported" if torch.compiler.is_exporting() else _why_no_kernels_on(device)
+    return "it is being exported" if is_exporting() else _why_no_kernels_on(device)
 
 
 @torch.compiler.assume_constant_result
