@@ -110,7 +110,8 @@ def plan_pairs(
     pairs_before = F.pad(is_first.cumsum(0), (1, 0))
     first_keys = torch.arange(num_types + 1, device=device) * num_dst
     first_pairs = pairs_before[torch.searchsorted(keys, first_keys)]
-    first_tiles = F.pad(((first_pairs.diff() + (height - 1)) // height).cumsum(0), (1, 0))
+    end_tiles = ((first_pairs.diff() + (height - 1)) // height).cumsum(0)
+    first_tiles = F.pad(end_tiles, (1, 0))
     sorted_rows = pairs_before[1:] + (first_tiles * height - first_pairs - 1)[types[order]]
     rows = torch.empty_like(order).scatter(0, order, sorted_rows)
 
@@ -123,7 +124,8 @@ def plan_pairs(
         num_tiles, firsts = int(first_tiles[-1]), order[is_first]
         ends, num_ends = (rows[firsts], dst[firsts]), num_dst
     tiles = torch.arange(num_tiles, device=device)
-    tile_types = torch.searchsorted(first_tiles[1:-1].contiguous(), tiles, right=True)
+    # On a GPU, Inductor cannot search a slice.
+    tile_types = torch.searchsorted(end_tiles, tiles, right=True).clamp(max=num_types - 1)
     return Pairs(
         graph_of(src, rows, num_src, num_tiles * height),
         graph_of(*ends, num_tiles * height, num_ends),

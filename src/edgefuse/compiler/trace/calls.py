@@ -201,7 +201,8 @@ def _segment_reduce(
 def _scatter_by_offsets(data: Tensor, reduce: str, offsets: Tensor) -> Tensor:
     """A first and a last row take the edges that lie outside all segments."""
     edges = torch.arange(data.shape[0], dtype=offsets.dtype, device=offsets.device)
-    ids = torch.searchsorted(offsets.contiguous(), edges, right=True)
+    # A new tensor, since on a GPU Inductor would search a slice from its storage's start.
+    ids = torch.searchsorted(offsets.clamp(min=0), edges, right=True)
     index = ids.view(-1, *[1] * (data.dim() - 1)).expand(data.shape)
     start = data.new_zeros(offsets.shape[0] + 1, *data.shape[1:])
     return start.scatter_reduce(0, index, data, reduce, include_self=False)[1:-1].clone()
