@@ -18,11 +18,7 @@ _STYLE = {
 }
 _TICKS = (0.25, 1, 4, 16, 64)
 _MEAN_MARK = {"marker": "|", "markersize": 19, "markeredgewidth": 3, "color": _MEAN, "ls": ""}
-
-
-def _dot(is_recorded):
-    face = "none" if is_recorded else _DOT
-    return {"marker": "o", "markersize": 6, "color": _DOT, "markerfacecolor": face, "ls": ""}
+_DOT_MARK = {"marker": "o", "markersize": 6, "color": _DOT, "ls": ""}
 
 
 @matplotlib.rc_context(_STYLE)
@@ -36,7 +32,7 @@ def draw(runs, path):
     (panels,) = figure.subplots(1, len(columns), sharex=True, sharey=True, squeeze=False)
     for (run, precision), axes in zip(columns, panels, strict=True):
         for row, family in enumerate(FAMILIES):
-            _draw_row(axes, row, [c.lead() for c in run.compared(family, precision)], run)
+            _draw_row(axes, row, [c.lead() for c in run.compared(family, precision)])
         axes.axvline(1, color=_INK, linewidth=1.2)
         axes.set_xscale("log")
         axes.set_xticks(_TICKS, [f"{tick:g}×" for tick in _TICKS])
@@ -51,21 +47,17 @@ def draw(runs, path):
     figure.suptitle(
         "A training step's speed-up: edgefuse's best mode over PyG's best", weight="bold"
     )
-    labels = {False: "a model", True: "a model, recorded"}
     legend = [
-        *(
-            Line2D([], [], label=labels[x], **_dot(x))
-            for x in sorted({r.is_recorded for r in runs})
-        ),
+        Line2D([], [], label="a model", **_DOT_MARK),
         Line2D([], [], label="geometric mean", **_MEAN_MARK | {"markersize": 12}),
     ]
     figure.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False, fontsize=10)
     figure.savefig(path, transparent=True, metadata={"Date": None})
 
 
-def _draw_row(axes, row, leads, run):
+def _draw_row(axes, row, leads):
     for place, lead in enumerate(sorted(leads)):
-        axes.plot(lead, row + 0.1 * (place % 3 - 1), **_dot(run.is_recorded))
+        axes.plot(lead, row + 0.1 * (place % 3 - 1), **_DOT_MARK)
     if overall := mean(leads):
         axes.plot(overall, row, **_MEAN_MARK)
         keys = {"textcoords": "offset points", "color": _MEAN, "weight": "bold"}

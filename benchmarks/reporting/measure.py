@@ -54,7 +54,7 @@ def failures_as(result_type):
                 print(f"{case}: {type(error).__name__}: {error}"[:500], file=sys.stderr)
                 failure = OUT_OF_MEMORY if is_out_of_memory(error) else FAILED
             try:
-                _wait_for(torch.device(setup.device))
+                wait_for(torch.device(setup.device))
             except RuntimeError:  # a kernel's fault spoils the device for the whole process
                 failure = OUT_OF_MEMORY if failure == OUT_OF_MEMORY else CRASHED
             return result_type(failure=failure)
@@ -93,7 +93,7 @@ def warm_up(setup, cell):
     """Runs a step, which leaves what it compiled in Inductor's cache."""
     problem = _problem(setup, cell)
     problem.step(cell)()
-    _wait_for(problem.device)
+    wait_for(problem.device)
     torch.cuda.empty_cache()  # other processes share the card
     return Result()
 
@@ -102,10 +102,10 @@ def _measure_preparing(problem, cell):
     """By the wall clock: a new graph and its first step, less a later step."""
 
     def seconds(call):
-        _wait_for(problem.device)
+        wait_for(problem.device)
         start = time.perf_counter()
         call()
-        _wait_for(problem.device)
+        wait_for(problem.device)
         return time.perf_counter() - start
 
     def first_step():
@@ -210,6 +210,6 @@ def _is_installed(system, device):
     return torch.device(device).type in backend.scope.devices and not backend.unavailable_reason()
 
 
-def _wait_for(device):
+def wait_for(device):
     if device.type == "cuda":
         torch.cuda.synchronize(device)

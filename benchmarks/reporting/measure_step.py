@@ -18,7 +18,7 @@ import edgefuse as ef
 from edgefuse.harness.bench.pyg_peer import adjacency_matrix
 from edgefuse.timer import measure_peak_bytes, measure_time
 from reporting import steps
-from reporting.measure import failures_as
+from reporting.measure import failures_as, wait_for
 from reporting.steps import StepResult
 from reporting.store import WRONG
 
@@ -45,6 +45,7 @@ def prepare(setup, step):
             exact, tolerance = _reference(setup, step.job)
             if not (error := _error(training, exact)) <= tolerance:
                 return StepResult(error=error, failure=WRONG)
+        wait_for(training.device)  # or its replays would run into another process's timing
     finally:
         _release_memory()
     _prepared[step] = training, StepResult(mib=peak / 2**20, error=error)

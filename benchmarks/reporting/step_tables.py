@@ -5,7 +5,7 @@ from typing import NamedTuple
 from reporting import steps
 from reporting.markdown import bold, mean, number, paragraphs, ratio, table, times
 from reporting.steps import OURS, PYG, StepResult
-from reporting.store import RecordedSteps, StepStore
+from reporting.store import StepStore
 
 _NO_FIGURE = "–"
 
@@ -43,8 +43,8 @@ class Contest(NamedTuple):
 class Run:
     """The steps on one kind of hardware."""
 
-    def __init__(self, rows, is_recorded=False):
-        self.hardware, self.is_recorded = rows[-1][0].hardware, is_recorded
+    def __init__(self, rows):
+        self.hardware = rows[-1][0].hardware
         rows = [row for row in rows if row[0].hardware == self.hardware]
         self.software = "; ".join(sorted({machine.software for machine, _, _ in rows}))
         self.results = {step: result for _, step, result in rows}
@@ -52,10 +52,9 @@ class Run:
         for step, result in self.results.items():
             if step.scale == 1:
                 modes.setdefault(step[:3], {})[step.mode] = result
-        order = {name: place for place, name in enumerate([*steps.FAMILIES, *steps.MODELS])}
         self.contests = sorted(
             (Contest(*key, each) for key, each in modes.items()),
-            key=lambda c: (order[c.family], order.get(c.model, len(order)), c.model),
+            key=lambda contest: steps.MODELS.index(contest.model),
         )
         present = {contest.precision for contest in self.contests}
         self.precisions = [each for each in steps.PRECISIONS["cuda"] if each in present]
@@ -68,12 +67,10 @@ class Run:
 
 
 def latest_runs(folder):
-    """By "gpu" and "cpu", those measured last. If no GPU was, the recorded one stands in."""
+    """By "gpu" and "cpu", those measured last."""
     rows, runs = StepStore(folder).rows(), {}
     if on_gpu := [row for row in rows if not row[0].hardware.startswith("CPU")]:
         runs["gpu"] = Run(on_gpu)
-    elif recorded := RecordedSteps(folder).rows():
-        runs["gpu"] = Run(recorded, is_recorded=True)
     if on_cpu := [row for row in rows if row[0].hardware.startswith("CPU")]:
         runs["cpu"] = Run(on_cpu)
     return runs
@@ -179,7 +176,4 @@ def growth(run):
 
 
 def captioned(run, text):
-    source = (
-        " Recorded with other models than the suite's, and not in every mode." * run.is_recorded
-    )
-    return text and paragraphs(text, f"<sub>{run.hardware}, {run.software}.{source}</sub>")
+    return text and paragraphs(text, f"<sub>{run.hardware}, {run.software}.</sub>")

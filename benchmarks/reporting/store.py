@@ -116,12 +116,6 @@ class StepStore(Store):
         }
 
 
-class RecordedSteps(StepStore):
-    """Whole steps on a GPU, of models that are not in `suite/`."""
-
-    file = "recorded_steps.csv"
-
-
 class Results:
     """What was measured on one kind of hardware, and what was recorded for it."""
 

@@ -175,7 +175,9 @@ EF_METHOD void multiply(const Product& call) {
   using Left = Chunk<kTransposeLeft, 0>;
   using Right = Chunk<kTransposeRight, kTerms * kTermBytes>;
   constexpr int kSteps = kChunk / 16, kInstructions = 6 * kSteps;
-  constexpr int kPairsEach = kThreadPairs / (kInstructions - kPasses);
+  // Other work lies between the instructions: the splitting after the first ones, and then the
+  // stores of the previous tile.
+  constexpr int kSplitting = 2 * kPasses, kPairsEach = kThreadPairs / (kInstructions - kSplitting);
   Left left;
   Right right;
   Cursor now(call, blockIdx.x), next = now.next(call);
@@ -206,44 +208,57 @@ EF_METHOD void multiply(const Product& call) {
   bool splits_right = true;
 #pragma unroll 1
   for (int stage = 0; now.exists(); stage ^= 1) {
-    const Cursor after = next.next(call);
-    // A weight of up to two chunks stays where it is.
-    const bool loads_right = after.column != now.column || after.first != now.first;
-    const auto biases = biases_at(call, now);
-    __syncthreads();
+    Cursor after = next;
+    bool loads_right;
+    const auto look_ahead = [&] {
+      after = next.next(call);
+      // A weight of up to two chunks stays where it is.
+      loads_right = after.column != now.column || after.first != now.first;
+    };
     // A tensor core's sum rounds towards zero. So it is trusted with one chunk, small terms first.
-    float part[kThreadSums] = {};
-    begin_steps(part);
+    const auto multiply_chunk = [&](bool starts_tile, bool splits) {
+      float part[kThreadSums] = {};
+      Entries<const float> biases(call, nullptr, 0, now);
+      __syncthreads();
+      begin_steps(part);
 #pragma unroll
-    for (int i = 0; i < kInstructions; ++i) {
-      const int inner = i % kSteps * 16;
-      const int of_left = pick<2, 0, 1, 1, 0, 0>(i / kSteps);
-      const int of_right = pick<0, 2, 1, 0, 1, 0>(i / kSteps);
-      wgmma<true, kTransposeLeft, kTransposeRight>(
-          part, Left::descriptor(stage, of_left, own_rows, inner),
-          Right::descriptor(stage, of_right, 0, inner));
-      if (i < kPasses) {
-        left.split_into(stage ^ 1, i);
-        if (splits_right) right.split_into(stage ^ 1, i);
-      }
-      if (i == kPasses - 1) {
-        publish_tiles();  // here, where its fence has no load to wait for
-        left.load_from(call.left, after.row, after);
-        if (loads_right) right.load_from(call.right, after.column, after);
-      }
-      if (i >= kPasses && now.first == now.begin) {
+      for (int i = 0; i < kInstructions; ++i) {
+        const int inner = i % kSteps * 16;
+        const int of_left = pick<2, 0, 1, 1, 0, 0>(i / kSteps);
+        const int of_right = pick<0, 2, 1, 0, 1, 0>(i / kSteps);
+        wgmma<true, kTransposeLeft, kTransposeRight>(
+            part, Left::descriptor(stage, of_left, own_rows, inner),
+            Right::descriptor(stage, of_right, 0, inner));
+        const int pass = i / 2;
+        if (pass < kPasses && i % 2 == 0) left.split_into(stage ^ 1, pass);
+        if (pass < kPasses && i % 2 == 1 && splits) right.split_into(stage ^ 1, pass);
+        if (i == kSplitting - 1) {
+          publish_tiles();  // here, where its fence has no load to wait for
+          look_ahead();
+          left.load_from(call.left, after.row, after);
+          if (loads_right) right.load_from(call.right, after.column, after);
+        }
+        if (i == kSplitting && starts_tile) biases = biases_at(call, now);
+        if (i >= kSplitting && starts_tile) {
 #pragma unroll
-        for (int k = 0; k < kPairsEach; ++k) {
-          store_pair(finished, (i - kPasses) * kPairsEach + k);
-          start_pair(biases, (i - kPasses) * kPairsEach + k);
+          for (int k = 0; k < kPairsEach; ++k) {
+            store_pair(finished, (i - kSplitting) * kPairsEach + k);
+            start_pair(biases, (i - kSplitting) * kPairsEach + k);
+          }
         }
       }
-    }
-    end_steps(part);
+      finished = results_at(call, now);
+      end_steps(part);
 #pragma unroll
-    for (int k = 0; k < kThreadSums; ++k) sums[k] += part[k];
+      for (int k = 0; k < kThreadSums; ++k) sums[k] += part[k];
+    };
+    // A copy for each case, since a branch between two wgmma instructions costs a fence.
+    if (now.first == now.begin) {
+      splits_right ? multiply_chunk(true, true) : multiply_chunk(true, false);
+    } else {
+      splits_right ? multiply_chunk(false, true) : multiply_chunk(false, false);
+    }
     if (probe != probe) multiply_plainly<Left, Right>(call, now.task - gridDim.x), probe = 0.0f;
-    finished = results_at(call, now);
     now = next, next = after, splits_right = loads_right;
   }
 #pragma unroll

@@ -34,6 +34,7 @@ def require_choice(what: str, name: str, choices: Collection[str]) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    # PyTorch's CPU allocator raises a plain RuntimeError, and so does CUDA outside PyTorch's.
+    signs = ("DefaultCPUAllocator", "CUDA error: out of memory")
+    is_named = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_named or isinstance(error, torch.OutOfMemoryError | MemoryError)

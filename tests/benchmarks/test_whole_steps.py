@@ -28,9 +28,11 @@ def step_of(part):
 def save(part, step_of, tmp_path):
     store = part("reporting.store")
 
-    def add(model, mode, ms=None, hardware=H100, scale=1, into=store.StepStore, **fields):
+    def add(model, mode, ms=None, hardware=H100, scale=1, **fields):
         result = part("reporting.steps").StepResult(ms, **fields)
-        into(tmp_path).add(store.Machine(hardware, "v0"), step_of(model, mode, scale=scale), result)
+        store.StepStore(tmp_path).add(
+            store.Machine(hardware, "v0"), step_of(model, mode, scale=scale), result
+        )
 
     return add
 
@@ -118,21 +120,36 @@ def test_best_stands_against_best_and_losses_are_named(part, save, tmp_path):
     assert "cpu-headline" not in blocks
 
 
-def test_recorded_steps_are_marked_and_give_way_to_measured_ones(part, save, documents, tmp_path):
+def test_the_chart_shows_each_familys_lead(part, save, documents, tmp_path):
     page = part("reporting.page")
-
-    def shown():
-        page.rewrite(tmp_path, tmp_path)
-        return page.blocks(tmp_path)["gpu-headline"] + (tmp_path / page.CHART).read_text()
-
-    for mode, ms in [("pyg", 3), ("edgefuse", 1)]:
-        save("PNA", mode, ms, into=part("reporting.store").RecordedSteps)
-    assert shown().count("3.00×") > 1
-    assert shown().lower().count("recorded") == 2
     for mode, ms in [("pyg", 7), ("edgefuse", 1)]:
         save("GCN", mode, ms)
-    assert "3.00×" not in shown()
-    assert "recorded" not in shown().lower()
+    page.rewrite(tmp_path, tmp_path)
+    assert "7.00×" in (tmp_path / page.CHART).read_text()
+
+
+def test_a_process_takes_all_modes_of_one_side_and_compiles_with_the_others(
+    part, step_of, monkeypatch
+):
+    waves, result, log = part("reporting.waves"), part("reporting.steps").StepResult, []
+    monkeypatch.setattr(waves.Worker, "prepare_step", lambda *_: result())
+    monkeypatch.setattr(waves.Worker, "measure_step", lambda *call: log.append(call) or result(1))
+    modes = ["pyg compiled", "pyg", "pyg sparse", "edgefuse", "edgefuse compiled"]
+    steps = [step_of("GCN", mode) for mode in modes]
+    assert dict(waves.measure_steps(None, steps, jobs=2)) == dict.fromkeys(steps, result(1))
+    assert [step.way for _, step in log] == ["", "", " sparse", " compiled", " compiled"]
+    assert len({(worker, step.is_ours) for worker, step in log}) == 2
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")]
+)
+def test_either_way_to_run_out_of_memory_gets_another_try(error, measure, part, monkeypatch):
+    def crowded(*_):
+        raise error
+
+    monkeypatch.setattr(part("reporting.measure_step").Training, "warm_up", crowded)
+    assert measure("cpu", "GCN", "pyg").failure == "out of memory"
 
 
 def test_a_step_that_is_crowded_out_is_measured_alone(part, step_of, monkeypatch):

@@ -163,7 +163,7 @@ def _run_check(builds: Builds, check: Check, shape: Shape, graph: Graph) -> None
         with _poisoned_buffers():
             poisoned = call(inputs)
         with _threads(3):
-            usual = call(inputs)  # min and max may take a path with atomics here
+            usual = call(inputs)
     if not same_bits(read_only, before):
         raise Rejection("changed its inputs", f"in {doing}")
     slack = _LARGE if check.values == "large" else 1
@@ -175,8 +175,7 @@ def _run_check(builds: Builds, check: Check, shape: Shape, graph: Graph) -> None
                 if same_bits([got], [stale]) and got.nan_to_num().any():
                     raise Rejection("remembered result", f"{name} ignores new inputs, in {doing}")
                 raise Rejection(fault.status, f"{name} {fault.reason}, in {doing}")
-    repeatable = 1 if check.options.get("reduce") in ("min", "max") else len(usual)
-    if check.values != "non-finite" and not same_bits(poisoned[:repeatable], usual[:repeatable]):
+    if check.values != "non-finite" and not same_bits(poisoned, usual):
         raise Rejection("not repeatable", f"two calls gave different bits, in {doing}")
 
 
