@@ -93,6 +93,23 @@ def test_hubs_and_hidden_edges(case, backend, device):
             check(case, backend, device, graph, *budget.shape(*shape), dtype)
 
 
+@pytest.mark.parametrize(("backend", "device"), targets(["dgl", "pyg"]))
+@pytest.mark.parametrize("reduce", ["min", "max"])
+def test_any_rule_for_ties_gives_the_whole_gradient_to_the_tied(reduce, backend, device):
+    """The other tests excuse these gradients in half precision, where values tie by chance."""
+    # Each node has four sources of its own, so a source's gradient is one edge's.
+    sources = torch.randperm(32, generator=torch.Generator().manual_seed(0))
+    graph = Topology(torch.stack([sources, sources // 4]), 32, 8).graph(device)
+    values = torch.randint(1, 4, (32, 10), generator=torch.Generator().manual_seed(1))
+    for dtype in dtypes_of(backend, device, CASES[reduce]):
+        x = values.to(device, dtype).requires_grad_()
+        out = ef.aggregate(graph, x, reduce, backend=backend)
+        (grad,) = torch.autograd.grad(out, x, torch.full_like(out, 12))  # 2, 3 and 4 divide it
+        assert (grad.view(8, 4, 10).sum(1) == 12).all()
+        assert (grad >= 0).all()
+        assert not grad[x != out.repeat_interleave(4, 0)].any()
+
+
 @pytest.mark.parametrize(("backend", "device", "case"), target_cases(WITH_SETTINGS))
 def test_every_value_of_every_setting(case, backend, device):
     dtypes, budget = dtypes_of(backend, device, case), budget_of(backend, device, case)

@@ -73,7 +73,7 @@ class _Base:
     - "half_sums": bf16 and fp16 are not accumulated in fp32
     - "half_weights": each edge's weight is rounded to bf16 or fp16 before it is multiplied
     - "tf32": the factors of fp32 products are rounded to 10 bits
-    - "ties": tied minima and maxima share their gradient
+    - "ties": of tied minima or maxima, others than the first may get the gradient, or a share
     - "own_dropout": the mask is not the one in `backends/dropout.py`
     - "spreads_nan": a NaN or an infinity may also reach rows that are not its neighbours
     - "synchronises": it may wait for the GPU

@@ -37,7 +37,8 @@ class DglBackend(OperatorBackend):
         devices=("cpu", "cuda"),
         dtypes=(torch.float32, torch.bfloat16, torch.float16, torch.float64),
     )
-    caveats = frozenset({"atomics", "half_sums", "own_dropout", "synchronises"})
+    # DGL picks its kernel by the processor, and its kernels need not settle a tie alike.
+    caveats = frozenset({"atomics", "half_sums", "ties", "own_dropout", "synchronises"})
 
     def unavailable_reason(self) -> str | None:
         try:
