@@ -50,6 +50,11 @@ ELEMENTWISE = {
     },
     **{name: getattr(F, name) for name in ("softplus", "mish", "gelu", "logsigmoid", "softsign")},
     **{name: getattr(F, name) for name in ("hardtanh", "hardsigmoid", "hardswish", "tanhshrink")},
+    **{name: getattr(F, name) for name in ("hardshrink", "softshrink")},
+    **{name: getattr(torch, name) for name in ("asinh", "acosh", "atanh", "sinc")},
+    **{name: getattr(torch, name) for name in ("round", "trunc", "frac")},
+    "round_halves": lambda x: (x * 0.5).round(),
+    "logaddexp": lambda x: torch.logaddexp(x, -x) + torch.logaddexp(x, x),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "clamp": lambda x: x.clamp(-1, 2),
     "clamp_min": lambda x: x.clamp(min=0),
@@ -121,6 +126,17 @@ OVER_FEATURES = {
         "ehc,hcd->ehd", x, torch.arange(48).view(4, 6, 2).to(x.dtype)
     ),
     "prelu": lambda x: F.prelu(x, x.new_tensor([0.1, 0.2, 0.3, 0.4])),
+    "high_norms": lambda x: x.norm(p=3, dim=1) + x.relu().norm(p=2.5, dim=1),
+    "distance": lambda x: F.pairwise_distance(x, x.flip(1)) + F.pairwise_distance(x, -x, p=1),
+    "prod": lambda x: x.prod(1) + x.relu().prod(-1, keepdim=True).sum(1),
+    "logsumexp": lambda x: (x * 400).logsumexp((1, 2)) + x.logsumexp(1).sum(1),
+    "group_norm": lambda x: F.group_norm(x, 2, x.new_tensor([1, 2, 3, 4]), x.new_tensor([4] * 4)),
+    "group_norm_flat": lambda x: F.group_norm(x.flatten(1), 3),
+    "glu": lambda x: F.glu(F.glu(x), 1),
+    "roll": lambda x: x.roll(2, -1) * x.roll((1, -7), (1, 2)),
+    "pad": lambda x: F.pad(x, (2, -1), value=0.5).sum(1, True) * F.pad(x, (0, 1, 1, 0)),
+    "crop": lambda x: F.pad(x, (-1, -2)) * F.pad(x, (0, 0))[..., :3],
+    "baddbmm": lambda x: torch.baddbmm(x[..., :1], x, x.transpose(1, 2), beta=0.5, alpha=2),
 }
 
 
@@ -130,6 +146,52 @@ def test_operations_over_features(name):
     x[0] = 0
     outputs = on_edges(OVER_FEATURES[name], x.requires_grad_(), ids), OVER_FEATURES[name](x[ids])
     assert_close(*[(out, torch.autograd.grad(out.sin().sum(), x)) for out in outputs])
+
+
+ACROSS_EDGES = {
+    "roll": lambda x: x.roll(2, 0),
+    "flat_roll": lambda x: x.roll(24),
+    "pad": lambda x: F.pad(x, (0, 0, 0, 0, 2, -2)),
+    "glu": lambda x: F.glu(x, 0),
+    "prod": lambda x: x.prod(0),
+    "logsumexp": lambda x: x.logsumexp((0, 1)),
+    "group_norm": lambda x: F.group_norm(x.permute(1, 2, 0), 2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*fused nothing")
+@pytest.mark.parametrize("name", ACROSS_EDGES)
+def test_the_same_operations_across_edges_are_not_taken_for_row_wise(name):
+    x, ids, function = torch.randn(5, 4, 6), torch.randint(5, (30,)), ACROSS_EDGES[name]
+    assert_close(ef.accelerate(lambda: function(x[ids] * 1))(), function(x[ids]))
+
+
+def test_logsumexp_of_what_is_not_finite():
+    x = torch.cartesian_prod(*[torch.tensor([-math.inf, 1, math.inf, math.nan])] * 2)
+    for function in (lambda x: x.logsumexp(1), lambda x: torch.logaddexp(*x.unbind(1))):
+        assert_close(on_edges(function, x, torch.arange(len(x))), function(x), equal_nan=True)
+
+
+def periodic_forces(positions, src, dst):
+    """Each pair pushes its two ends apart, at their nearest images in a box."""
+    offset = positions[dst] - positions[src]
+    offset = offset - 3 * (offset / 3).round()
+    force = offset * offset.norm(dim=1, keepdim=True).sinc()
+    return torch.zeros_like(positions).index_add_(0, dst, force).index_add_(0, src, force, alpha=-1)
+
+
+def test_forces_in_a_periodic_box_and_their_second_derivatives():
+    # On a lattice, many offsets are exactly half the box.
+    positions = torch.cartesian_prod(*[torch.arange(6, dtype=torch.float64) / 2] * 2)
+    src = torch.randint(36, (200,))
+    dst = (src + torch.randint(1, 36, (200,))) % 36
+    fused, results = ef.accelerate(periodic_forces), []
+    for function in (fused, periodic_forces):
+        out = function(positions.requires_grad_(), src, dst)
+        (first,) = torch.autograd.grad(out.sin().sum(), positions, create_graph=True)
+        results.append((out, first, torch.autograd.grad(first.sin().sum(), positions)))
+    assert_close(*results)
+    assert ef.nn.fusion_report(fused) == {"": "fused"}
 
 
 def hub_graph():

@@ -12,6 +12,8 @@ import edgefuse as ef
 UNARY = [
     *(torch.tanh, torch.sigmoid, torch.sin, torch.cos, torch.relu, torch.abs, torch.neg, torch.erf),
     *(F.silu, F.gelu, F.softplus, F.elu, F.leaky_relu, F.mish, F.logsigmoid, F.hardtanh),
+    *(torch.asinh, F.softshrink),
+    lambda x: (x.square() + 0.5).sinc(),
     lambda x: x.clamp(-2, 2).exp(),
     lambda x: (x.square() + 1).log(),
     lambda x: (x.square() + 0.5).rsqrt(),
@@ -22,7 +24,7 @@ UNARY = [
     lambda x: x + x.detach().tanh(),
 ]
 BINARY = [
-    *(torch.add, torch.sub, torch.mul, torch.mul, torch.maximum, torch.minimum),
+    *(torch.add, torch.sub, torch.mul, torch.mul, torch.maximum, torch.minimum, torch.logaddexp),
     lambda a, b: a / (b.square() + 1),
     lambda a, b: torch.where(a > 0.123, b, a),
     lambda a, b: torch.lerp(a, b, 0.25),
@@ -35,7 +37,14 @@ OVER_FEATURES = [
     lambda x, dim: torch.linalg.vector_norm(x.abs() + 1, dim=dim, keepdim=True),
     lambda x, dim: x.softmax(dim),
     lambda x, dim: x.log_softmax(dim) + x,
+    lambda x, dim: x.logsumexp(dim, keepdim=True),
+    lambda x, dim: torch.linalg.vector_norm(x.abs() + 1, 3, dim, keepdim=True),
+    lambda x, dim: x.narrow(dim, 0, min(x.size(dim), 3)).tanh().prod(dim, keepdim=True),
     lambda x, dim: x.flip(dim),
+    lambda x, dim: x.roll(1, dim),
+    lambda x, dim: F.pad(x, (0, 0) * (2 - dim) + (2, 0), value=0.5).narrow(dim, 1, x.size(dim)),
+    lambda x, dim: F.glu(torch.cat([x, x.cos()], dim), dim),
+    lambda x, dim: F.group_norm(x, x.size(1) if dim == 2 else 1, eps=0.1),
     lambda x, dim: F.layer_norm(x, x.shape[dim:], eps=0.1),
 ]
 

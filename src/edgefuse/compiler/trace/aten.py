@@ -26,6 +26,7 @@ MOST_FEATURES = 2**19  # as in a matrix for each type of edge
 _MOST_COMPUTED_FEATURES = 2**16
 _LARGEST_SHARED_OPERAND = 2**22
 _SMALLEST_TYPED_MATRIX = 256
+_MOST_FACTORS = 16  # each is a line of the kernel
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "clone", "lift_fresh"}
 _MOVES = {
     *("expand", "permute", "transpose", "t", "slice", "select", "diagonal", "flip", "repeat"),
@@ -62,6 +63,15 @@ def row_shape(tensor: Tensor) -> tuple[int, ...]:
 def _positions(tensor: Tensor) -> np.ndarray:
     shape = row_shape(tensor)
     return np.arange(math.prod(shape)).reshape(shape)
+
+
+def _feature_axes(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
+    """The axes that an operation works along, or all for none. It refuses the rows' own."""
+    given = [dims] if isinstance(dims, int) else dims or range(x.dim())
+    axes = sorted({axis % x.dim() for axis in given})
+    if rows_axis(x) in axes:
+        raise UnsupportedError("an operation across rows")
+    return axes
 
 
 class Restater(TorchDispatchMode):
@@ -210,10 +220,7 @@ class Restater(TorchDispatchMode):
 
     def _groups(self, x: Tensor, dims: int | Sequence[int] | None) -> np.ndarray:
         """The positions of `x`, with a row for each result of a reduction over `dims`."""
-        axes = [dims] if isinstance(dims, int) else dims or range(x.dim())
-        axes = sorted(axis % x.dim() for axis in axes)
-        if rows_axis(x) in axes:
-            raise UnsupportedError("an operation across rows")
+        axes = _feature_axes(x, dims)
         moved = np.moveaxis(_positions(x), axes, range(-len(axes), 0))
         return moved.reshape(-1, math.prod(x.shape[axis] for axis in axes))
 
@@ -225,6 +232,17 @@ class Restater(TorchDispatchMode):
     def _centred(self, x: Tensor, groups: np.ndarray) -> Node:
         node = self.nodes[x]
         return node - self._to_each(ir.fold_groups(node, groups) / groups.shape[1], groups)
+
+    def _standardised(self, x: Tensor, groups: np.ndarray, eps: float) -> Node:
+        centred = self._centred(x, groups)
+        variance = ir.fold_groups(centred * centred, groups) / groups.shape[1]
+        return centred * self._to_each(apply("rsqrt", variance + eps), groups)
+
+    def _by_channel(self, vector: Tensor | None, x: Tensor) -> Node | None:
+        """For each position of `x`, the entry of its dimension 1."""
+        shape = row_shape(x)
+        channels = np.broadcast_to(np.arange(shape[1]).reshape(-1, *[1] * (x.dim() - 2)), shape)
+        return None if vector is None else ir.take(self.nodes[vector], Index(channels))
 
     def _shifted(self, x: Tensor, groups: np.ndarray) -> Node:
         node = self.nodes[x]
@@ -290,9 +308,29 @@ class Restater(TorchDispatchMode):
         node, groups = self.nodes[x], self._groups(x, dim)
         if order == 2:
             return _root(ir.fold_groups(node * node, groups))
-        if order not in (1, math.inf):
+        if order in (1, math.inf):
+            return ir.fold_groups(apply("abs", node), groups, "sum" if order == 1 else "max")
+        if order < 2:  # its second derivative is infinite wherever a feature is 0
             raise UnsupportedError(f"a norm of order {order}")
-        return ir.fold_groups(apply("abs", node), groups, "sum" if order == 1 else "max")
+        powers = formulas.power(apply("abs", node), ir.const(order, node.size))
+        return _root(ir.fold_groups(powers, groups), order)
+
+    def aten_norm(self, out: Tensor, x: Tensor, order: Any = None, *args: Any, **_: Any) -> Node:
+        return self.aten_linalg_vector_norm(out, x, 2 if order is None else order, *args)
+
+    def aten_prod(self, out: Tensor, x: Tensor, dim: Any = None, *_: Any, **__: Any) -> Node:
+        groups = self._groups(x, dim)
+        if groups.shape[1] > _MOST_FACTORS:
+            raise UnsupportedError(f"a product of {groups.shape[1]} features")
+        first, *others = (ir.take(self.nodes[x], Index(column)) for column in groups.T)
+        return math.prod(others, start=first)
+
+    def aten_logsumexp(self, out: Tensor, x: Tensor, dim: Any, *_: Any) -> Node:
+        node, groups = self.nodes[x], self._groups(x, dim)
+        largest = ir.fold_groups(ir.detach(node), groups, "max")
+        shift = where(formulas.is_infinite(largest), 0, largest)
+        total = ir.fold_groups(apply("exp", node - self._to_each(shift, groups)), groups)
+        return apply("log", total) + shift
 
     def aten_softmax(self, out: Tensor, x: Tensor, dim: int, half_to_float: bool) -> Node:
         groups = self._groups(x, dim)
@@ -308,10 +346,7 @@ class Restater(TorchDispatchMode):
     def aten_native_layer_norm(
         self, out: Tensor, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float
     ) -> Node:
-        groups = self._groups(x, range(-len(shape), 0))
-        centred = self._centred(x, groups)
-        variance = ir.fold_groups(centred * centred, groups) / groups.shape[1]
-        result = centred * self._to_each(apply("rsqrt", variance + eps), groups)
+        result = self._standardised(x, self._groups(x, range(-len(shape), 0)), eps)
         result = result if weight is None else result * self._broadcast(weight, row_shape(x))
         return result if bias is None else result + self._broadcast(bias, row_shape(x))
 
@@ -319,20 +354,44 @@ class Restater(TorchDispatchMode):
         *vectors, training, _, eps = args
         if training or rows_axis(x) == 1:
             raise UnsupportedError("an operation across rows")
-        shape = row_shape(x)
-        channels = Index(
-            np.broadcast_to(np.arange(shape[1]).reshape(-1, *[1] * (x.dim() - 2)), shape)
-        )
-        weight, bias, mean, variance = (
-            None if each is None else ir.take(self.nodes[each], channels) for each in vectors
-        )
+        weight, bias, mean, variance = (self._by_channel(each, x) for each in vectors)
         assert mean
         assert variance
         result = (self.nodes[x] - mean) * apply("rsqrt", variance + eps) * (weight or 1)
         return result + bias if bias else result
 
+    def aten_native_group_norm(self, out: Tensor, x: Tensor, *args: Any) -> Node:
+        weight, bias = (self._by_channel(each, x) for each in args[:2])
+        count, eps = args[-2:]
+        samples = self._groups(x, range(1, x.dim()))
+        groups = samples.reshape(len(samples) * count, -1)
+        result = self._standardised(x, groups, eps) * (weight or 1)
+        return result + bias if bias else result
+
+    def aten_glu(self, out: Tensor, x: Tensor, dim: int = -1) -> Node:
+        halves = np.split(_positions(x), 2, *_feature_axes(x, dim))
+        value, gate = (ir.take(self.nodes[x], Index(half)) for half in halves)
+        return value * apply("sigmoid", gate)
+
+    def aten_roll(self, out: Tensor, x: Tensor, shifts: Any, dims: Any = ()) -> Node:
+        _feature_axes(x, dims)
+        return ir.take(self.nodes[x], Index(np.roll(_positions(x), shifts, dims or None)))
+
+    def aten_constant_pad_nd(self, out: Tensor, x: Tensor, pad: Any, value: float = 0) -> Node:
+        _feature_axes(x, [-1 - k // 2 for k, count in enumerate(pad) if count] or -1)
+        with _disable_current_modes():
+            padded = torch.constant_pad_nd(torch.from_numpy(_positions(x)), pad, -1).numpy().ravel()
+        kept, added = np.flatnonzero(padded >= 0), np.flatnonzero(padded < 0)
+        if not len(kept):
+            raise UnsupportedError("padding that keeps no feature")
+        node = ir.take(self.nodes[x], Index(padded[kept]))
+        if not len(added):
+            return node
+        pieces = [node, ir.const(value, len(added))]
+        return ir.join(pieces, [Index(kept), Index(added)], len(padded))
+
     def aten_linalg_cross(self, out: Tensor, a: Tensor, b: Tensor, dim: int = -1) -> Node:
-        self._groups(out, dim)
+        _feature_axes(out, dim)
 
         def rolled(x: Tensor, shift: int) -> Node:
             positions = np.broadcast_to(_positions(x), row_shape(out))
@@ -355,8 +414,11 @@ class Restater(TorchDispatchMode):
     def aten_addmm(
         self, out: Tensor, bias: Tensor, *factors: Tensor, beta: float = 1, alpha: float = 1
     ) -> Node:
-        product = self.aten_mm(out, *factors) * alpha
+        multiply = self.aten_bmm if out.dim() == 3 else self.aten_mm
+        product = multiply(out, *factors) * alpha
         return product + self._broadcast(bias, row_shape(out)) * beta if beta else product
+
+    aten_baddbmm = aten_addmm
 
     def aten_bmm(self, out: Tensor, a: Tensor, b: Tensor) -> Node:
         if rows_axis(a) == 2:
@@ -377,6 +439,7 @@ class Restater(TorchDispatchMode):
         return algebra.contract(self.nodes[a], self.nodes[b], *np.broadcast_arrays(of_a, of_b))
 
 
-def _root(x: Node) -> Node:
+def _root(x: Node, order: float = 2) -> Node:
     """As in a norm, whose gradient at 0 is 0."""
-    return where(x.equals(0), 0, apply("sqrt", where(x.equals(0), 1, x)))
+    root = formulas.power(where(x.equals(0), 1, x), ir.const(1 / order, x.size))
+    return where(x.equals(0), 0, root)

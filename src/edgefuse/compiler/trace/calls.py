@@ -222,6 +222,18 @@ def _index_reduce(
     return None
 
 
+def _index_add(
+    func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
+) -> Scatter | Respelled | None:
+    if type(alpha) not in (int, float):
+        return None
+    if alpha == 1:
+        return _index_reduce(input, dim, index, source)
+    if pending_value(source) and source.is_floating_point():
+        return Respelled(lambda *args: func(*args, source * alpha), (input, dim, index), {})
+    return None
+
+
 def _index_put(
     input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
 ) -> Scatter | None:
@@ -318,7 +330,8 @@ PARSERS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _getitem,
     functional.embedding: _embedding,
     **dict.fromkeys(_functions("scatter_add") + _functions("scatter_reduce"), _scatter_reduce),
-    **dict.fromkeys(_functions("index_add") + _functions("index_reduce"), _index_reduce),
+    **{func: functools.partial(_index_add, func) for func in _functions("index_add")},
+    **dict.fromkeys(_functions("index_reduce"), _index_reduce),
     **dict.fromkeys(_functions("index_put"), _index_put),
     torch._segment_reduce: _segment_reduce,
     Tensor.repeat: _repeat,
@@ -339,7 +352,7 @@ STARTERS = {
     for func, parser in PARSERS.items()
     if parser
     in (_index_select, _gather, _getitem, _embedding, _repeat, _scatter_reduce, _index_reduce)
-} | set(_FILLS)
+} | {*_functions("index_add"), *_FILLS}
 """These may be put off although all their arguments are real."""
 
 

@@ -80,6 +80,67 @@ def _nan_to_num(x: Node, nan: Operand, posinf: Operand, neginf: Operand) -> Node
     return where(x.equals(x), finite, nan)
 
 
+def _odd(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    """From its positive half. Through `abs`, it would have no gradient at 0."""
+
+    def of_any(x: Node) -> Node:
+        result = function(where(x < 0, -x, x))
+        return where(x < 0, -result, result)
+
+    return of_any
+
+
+def _trunc(x: Node) -> Node:
+    return where(x < 0, -apply("floor", -x), apply("floor", x))
+
+
+def _round(x: Node, decimals: Node | None = None) -> Node:
+    """A half goes to the even neighbour."""
+    if decimals is not None:
+        raise UnsupportedError("rounding to decimals")
+
+    def nearest(size: Node) -> Node:
+        below = apply("floor", size)
+        is_odd = below > apply("floor", below * 0.5) * 2
+        return where(where(is_odd, size - below >= 0.5, size - below > 0.5), below + 1, below)
+
+    return _odd(nearest)(x)
+
+
+@_odd
+def _asinh(x: Node) -> Node:
+    is_large = x > 1e8  # the 1 under the root is then lost, and further on the square overflows
+    small, large = where(is_large, 0, x), where(is_large, x, 1)
+    excess = small * small / (1 + apply("sqrt", 1 + small * small))
+    return where(is_large, apply("log", large) + math.log(2), apply("log1p", small + excess))
+
+
+def _acosh(x: Node) -> Node:
+    """Below -1 it is NaN, but PyTorch's gradient is not, so a mask may hide it."""
+
+    def of_positive(size: Node) -> Node:
+        return apply("log1p", size - 1 + apply("sqrt", size - 1) * apply("sqrt", size + 1))
+
+    return _odd(of_positive)(x) + where(x < 0, math.nan, 0)
+
+
+def _sinc(x: Node) -> Node:
+    """The series at 0 is for the second derivative."""
+    angle = x * math.pi
+    safe = where(x.equals(0), 1, angle)
+    return where(x.equals(0), 1 - angle * angle / 6, apply("sin", safe) / safe)
+
+
+def _logaddexp(a: Node, b: Node) -> Node:
+    low, high = where(a < b, a, b), where(a < b, b, a)
+    are_infinite = a.equals(b) * is_infinite(a)
+    return high + apply("softplus", where(are_infinite, 0, low - high))
+
+
+def is_infinite(x: Node) -> Node:
+    return apply("abs", x).equals(math.inf)
+
+
 def _named(name: str) -> Callable[..., Node]:
     return lambda *args: apply(name, *args)
 
@@ -101,6 +162,9 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {
     "clamp_max": lambda x, max: _clamp(x, None, max),
     "sign": lambda x: (x > 0) - (x < 0),
     "ceil": lambda x: -apply("floor", -x),
+    "trunc": _trunc,
+    "frac": lambda x: x - _trunc(x),
+    "round": _round,
     "exp2": lambda x: apply("pow", 2, x),
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
@@ -108,6 +172,11 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {
     "atan": lambda x: apply("atan2", x, 1),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
+    "sinc": _sinc,
+    "logaddexp": _logaddexp,
     "nan_to_num": _nan_to_num,
     "relu": lambda x: where(x <= 0, 0, x),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
@@ -116,6 +185,8 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "hardshrink": lambda x, lambd=0.5: where(apply("abs", x) <= lambd, 0, x),
+    "softshrink": lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
     "elu": _elu,
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
     "softplus": _softplus,
@@ -132,7 +203,7 @@ COMPARISONS: dict[str, Callable[..., Node]] = {
     "gt": Node.__gt__,
     "ge": Node.__ge__,
     "isnan": lambda x: 1 - x.equals(x),
-    "isinf": lambda x: apply("abs", x).equals(math.inf),
+    "isinf": is_infinite,
 }
 # These may give truth values too, unlike the arithmetic.
 LOGIC: dict[str, Callable[..., Node]] = {
