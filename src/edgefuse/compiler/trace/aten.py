@@ -238,11 +238,12 @@ class Restater(TorchDispatchMode):
         variance = ir.fold_groups(centred * centred, groups) / groups.shape[1]
         return centred * self._to_each(apply("rsqrt", variance + eps), groups)
 
-    def _by_channel(self, vector: Tensor | None, x: Tensor) -> Node | None:
-        """For each position of `x`, the entry of its dimension 1."""
+    def _by_channel(self, x: Tensor, vectors: Sequence[Tensor | None]) -> list[Node | None]:
+        """Of each vector, the entry that dimension 1 gives to each position of `x`."""
         shape = row_shape(x)
         channels = np.broadcast_to(np.arange(shape[1]).reshape(-1, *[1] * (x.dim() - 2)), shape)
-        return None if vector is None else ir.take(self.nodes[vector], Index(channels))
+        index = Index(channels)
+        return [None if each is None else ir.take(self.nodes[each], index) for each in vectors]
 
     def _shifted(self, x: Tensor, groups: np.ndarray) -> Node:
         node = self.nodes[x]
@@ -354,14 +355,14 @@ class Restater(TorchDispatchMode):
         *vectors, training, _, eps = args
         if training or rows_axis(x) == 1:
             raise UnsupportedError("an operation across rows")
-        weight, bias, mean, variance = (self._by_channel(each, x) for each in vectors)
+        weight, bias, mean, variance = self._by_channel(x, vectors)
         assert mean
         assert variance
         result = (self.nodes[x] - mean) * apply("rsqrt", variance + eps) * (weight or 1)
         return result + bias if bias else result
 
     def aten_native_group_norm(self, out: Tensor, x: Tensor, *args: Any) -> Node:
-        weight, bias = (self._by_channel(each, x) for each in args[:2])
+        weight, bias = self._by_channel(x, args[:2])
         count, eps = args[-2:]
         samples = self._groups(x, range(1, x.dim()))
         groups = samples.reshape(len(samples) * count, -1)
@@ -374,6 +375,7 @@ class Restater(TorchDispatchMode):
         return value * apply("sigmoid", gate)
 
     def aten_roll(self, out: Tensor, x: Tensor, shifts: Any, dims: Any = ()) -> Node:
+        """Not one of `_MOVES`: on their two rows, an even shift across rows would not show."""
         _feature_axes(x, dims)
         return ir.take(self.nodes[x], Index(np.roll(_positions(x), shifts, dims or None)))
 

@@ -90,8 +90,9 @@ def _odd(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
     return of_any
 
 
+@_odd
 def _trunc(x: Node) -> Node:
-    return where(x < 0, -apply("floor", -x), apply("floor", x))
+    return apply("floor", x)
 
 
 def _round(x: Node, decimals: Node | None = None) -> Node:
