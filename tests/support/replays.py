@@ -47,6 +47,10 @@ def molecules(seed, device, num_graphs=None, dtype=torch.float64):
     return Batch.from_data_list(graphs).to(device)
 
 
+def vectors(device, *lengths):
+    return [torch.randn(n, dtype=torch.float64).to(device) for n in lengths]
+
+
 def replayed(step, device, warmup=3):
     """`ef.capture`, but it pads on the CPU too, and with the worst that padding could hold."""
     runner = Runner(step, None, warmup, on_cpu=device == "cpu")
