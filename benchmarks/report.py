@@ -186,19 +186,24 @@ def parse_args():
     add("--resume", action="store_true", help="measure only what has no saved result")
     add("--unchecked", action="store_true", help="do not check our results first")
     add("--jobs", type=int, help="processes that warm up together")
+    add("--patience", type=float, default=Setup("").patience, help="seconds for a step to warm up")
     add("--shrink", type=int, default=1, help="divide every graph's nodes, for a rehearsal")
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"no section {', '.join(unknown)}; there are {', '.join(SECTIONS)}")
-    if args.shrink < 1 or (args.jobs is not None and args.jobs < 1):
-        parser.error("--jobs and --shrink must be at least 1")
+    if args.shrink < 1 or args.patience < 1 or (args.jobs is not None and args.jobs < 1):
+        parser.error("--jobs, --patience and --shrink must be at least 1")
     return args
 
 
 def main():
     args = parse_args()
     setup = Setup(
-        args.device or default_device(), args.data / "graphs", args.shrink, not args.unchecked
+        args.device or default_device(),
+        args.data / "graphs",
+        args.shrink,
+        not args.unchecked,
+        args.patience,
     )
     args.jobs = args.jobs or setup.default_jobs
     args.sections = args.sections or DEFAULT_SECTIONS[setup.device_type]

@@ -10,7 +10,7 @@ from reporting.steps import Step, StepResult
 
 FOLDER = Path(__file__).resolve().parents[1] / "results"
 VERSION = "1"
-OUT_OF_MEMORY, TOO_LARGE = "out of memory", "too large"
+OUT_OF_MEMORY, TOO_LARGE, TIMED_OUT = "out of memory", "too large", "timed out"
 CRASHED, FAILED, WRONG = "crashed", "failed", "wrong result"
 
 

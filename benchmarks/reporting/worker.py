@@ -4,16 +4,18 @@ import ctypes
 import importlib
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import TimeoutError as FutureTimeout
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple
 
 from reporting.steps import StepResult
-from reporting.store import CRASHED, Result
+from reporting.store import CRASHED, TIMED_OUT, Result
 
 # Workers for the CPU are forked from a process that has done the slow imports. Those spoil CUDA.
 multiprocessing.set_forkserver_preload(
@@ -28,6 +30,8 @@ class Setup(NamedTuple):
     graph_folder: Path | None = None
     shrink: int = 1
     check: bool = True
+    patience: float = 600
+    """Seconds for a step to warm up. Compiling a loop over many relations can take far longer."""
 
     @property
     def device_type(self):
@@ -68,7 +72,13 @@ class Worker:
         return self._surviving("measure.warm_up", cell)
 
     def prepare_step(self, step):
-        return self._surviving("measure_step.prepare", step, StepResult)
+        process = self._started().submit(os.getpid).result()
+        try:
+            return self._surviving("measure_step.prepare", step, StepResult, self._setup.patience)
+        except FutureTimeout:
+            os.kill(process, signal.SIGKILL)
+            self.stop()
+            return StepResult(failure=TIMED_OUT)
 
     def measure_step(self, step):
         """After `prepare_step`."""
@@ -81,21 +91,24 @@ class Worker:
     def host_ratio(self, case, seconds):
         return self._call("host.ratio", case, seconds)
 
-    def _surviving(self, function, case, result_type=Result):
+    def _surviving(self, function, case, result_type=Result, timeout=None):
         try:
-            result = self._call(function, case)
+            result = self._call(function, case, timeout=timeout)
         except BrokenProcessPool:
             result = result_type(failure=CRASHED)
         if result is not None and result.failure == CRASHED:
             self.stop()
         return result
 
-    def _call(self, function, *args):
+    def _call(self, function, *args, timeout=None):
+        return self._started().submit(_run, function, self._setup, *args).result(timeout)
+
+    def _started(self):
         if self._pool is None:
             on_cpu = self._setup.device_type == "cpu"
             context = multiprocessing.get_context("forkserver" if on_cpu else "spawn")
             self._pool = ProcessPoolExecutor(1, context, _start, (self._no_tuning.name, on_cpu))
-        return self._pool.submit(_run, function, self._setup, *args).result()
+        return self._pool
 
     def stop(self):
         if self._pool is not None:

@@ -51,6 +51,14 @@ def measure(part, step_of):
     return run
 
 
+@pytest.mark.slow
+def test_a_step_that_never_warms_up_costs_only_its_own_case(part, step_of):
+    worker, step = part("reporting.worker"), step_of("Small GCN", "pyg")
+    with worker.Worker(worker.Setup("cpu", shrink=10, patience=0)) as process:
+        assert process.prepare_step(step).failure == "timed out"
+        assert process.machine().hardware.startswith("CPU")
+
+
 def test_each_model_is_in_one_family(part):
     assert list(part("suite.jobs").JOBS) == part("reporting.steps").MODELS
 
