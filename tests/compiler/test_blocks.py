@@ -148,6 +148,19 @@ def test_the_same_bits_on_every_run_and_under_torch_compile():
     assert_close(run(compiled), run(layer), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("spread", "width", "size"),
+    [(20, 8, 128), (2000, 8, 8192), (2000, 512, 128)],
+    ids=["local", "scattered", "wide_edges"],
+)
+def test_a_gpus_blocks_grow_only_where_they_would_mostly_copy_rows(spread, width, size):
+    dst = torch.arange(2000).repeat_interleave(30)
+    graph = ef.Graph.from_edge_index(
+        torch.stack([(dst + torch.randint_like(dst, spread)) % 2000, dst]), 2000
+    )
+    assert blocks._grown([graph, graph.reversed()], blocks.Blocking((0,), width, 8), 128) == size
+
+
 def test_a_dropout_mask_does_not_depend_on_the_blocks(monkeypatch):
     (x, (src, dst), _), network, results = inputs(), mlp(WIDTH).double(), []
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.compiler import algebra, ir
-from edgefuse.compiler.codegen.blocks import BlockedExecutable, Order, order_for
+from edgefuse.compiler.codegen.blocks import BlockedExecutable, Blocking
 from edgefuse.compiler.codegen.chains import Chip, is_on_chip
 from edgefuse.compiler.codegen.executable import Executable
 from edgefuse.compiler.codegen.sweeps import multiplies_edges, widest_product
@@ -17,8 +17,6 @@ from edgefuse.compiler.interpreter import Arguments, evaluate
 from edgefuse.compiler.ir import Node
 
 Mask = tuple[bool, ...]
-Blocking = tuple[Order, int]
-"""The order in which blocks of edges are cut, and the width that sizes them."""
 
 
 class Program:
@@ -84,12 +82,12 @@ class Program:
     @functools.cached_property
     def in_blocks(self) -> "Program":
         """The same, but it stores those for one block of edges at a time, and saves none."""
-        blocking = (order_for(self._lowered), self.product_width)
+        blocking = Blocking.of(self._lowered)
         return Program(self.inputs, self.trained, self.outputs, self.real, self._chip, blocking)
 
     def _executable(self, results: Sequence[Buffer]) -> Executable:
         if self._blocking and widest_product([result.node for result in results]):
-            return BlockedExecutable(results, self.real, self._chip, *self._blocking)
+            return BlockedExecutable(results, self.real, self._chip, self._blocking)
         return Executable(results, self.real, self._chip)
 
     def interpret(self, arguments: Arguments) -> list[Tensor]:

@@ -2,8 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from edgefuse.compiler import ir
 from edgefuse.compiler.codegen.binding import new_memory
 from edgefuse.compiler.codegen.chains import Chip
 from edgefuse.compiler.codegen.executable import Executable
-from edgefuse.compiler.codegen.sweeps import Stages, Sweep
+from edgefuse.compiler.codegen.sweeps import Stages, Sweep, widest_product
 from edgefuse.compiler.codegen.work import Buffer
 from edgefuse.compiler.interpreter import Arguments
 from edgefuse.compiler.ir import Kind, Node
@@ -21,9 +21,12 @@ from edgefuse.graph import Graph
 from edgefuse.graph.capture import current_capture
 from edgefuse.graph.store import EdgeStore, outside_inference_mode
 
+T = TypeVar("T")
+
 BLOCK_FEATURES = {"cpu": 2**20, "cuda": 2**25}
 """Of a block's widest value. On the CPU it stays in the cache; on a GPU it hides its launches."""
 _FEWEST_BLOCKS = 4
+_FEATURES_A_COPY, _COPIES_A_ROW = 3, 2
 Order = tuple[int, ...]
 """Edges that none of these id vectors sorts are taken in the order of the first.
 
@@ -33,6 +36,35 @@ A block then has few of its rows.
 
 def needs_blocks(num_edges: int, width: int, device: torch.device) -> bool:
     return num_edges * width > _FEWEST_BLOCKS * BLOCK_FEATURES.get(device.type, torch.inf)
+
+
+class Blocking(NamedTuple):
+    """A program's passes share it, so that they compute its products with the same bits."""
+
+    order: Order
+    edge_width: int
+    """Of the widest value that a block stores for each edge."""
+    node_width: int
+    """Of the widest row that it gathers or reduces to."""
+
+    @classmethod
+    def of(cls, roots: Sequence[Node]) -> "Blocking":
+        """By type if a product is typed, and else by either end."""
+        nodes = ir.ordered(roots)
+        typed = [node.attr.ids for node in nodes if node.op == "typed_product"]
+        at_ends = [node for op in (*ir.REDUCTIONS, "gather") for node in nodes if node.op == op]
+        ends = [node.attr for node in at_ends]
+        order = tuple(dict.fromkeys([ids for ids in typed if ids is not None][:1] or ends or [0]))
+        return cls(order, widest_product(roots), max((node.size for node in at_ends), default=0))
+
+    def copies_too_much(self, size: int, rows: int, graph: Graph) -> bool:
+        """Whether a block of `size` edges among so many of the graph's rows should be longer.
+
+        With no locality, a short block copies a row in and out for nearly every edge. It never
+        grows past a few times the features of the nodes.
+        """
+        is_costly = _FEATURES_A_COPY * rows * self.node_width > size * self.edge_width
+        return is_costly and rows * graph.num_edges > _COPIES_A_ROW * size * graph.num_dst
 
 
 class Block(NamedTuple):
@@ -45,20 +77,15 @@ class Block(NamedTuple):
 
 class BlockedExecutable(Executable):
     def __init__(
-        self,
-        results: Sequence[Buffer],
-        real: torch.dtype,
-        chip: Chip | None,
-        order: Order,
-        width: int,
+        self, results: Sequence[Buffer], real: torch.dtype, chip: Chip | None, blocking: Blocking
     ) -> None:
         super().__init__(results, real, chip)
-        self._order, self._width = order, width
+        self._blocking = blocking
         self._num_inputs = max(self.input_slots, default=-1) + 1
 
     @functools.cached_property
     def name(self) -> str:
-        return f"{super().name}-{self._order}-{self._width}"
+        return f"{super().name}-{tuple(self._blocking)}"
 
     @functools.cached_property
     def _stages(self) -> Stages:
@@ -71,9 +98,7 @@ class BlockedExecutable(Executable):
         ]
 
     def _run(self, arguments: Arguments) -> list[Tensor]:
-        graphs = arguments.graphs
-        size = 1 << (BLOCK_FEATURES[graphs[0].device.type] // self._width // 2).bit_length()
-        if (blocks := _blocks(graphs, self._order, size)) is None:
+        if (blocks := _blocks(arguments.graphs, self._blocking)) is None:
             return super()._run(arguments)
         inputs = list(arguments.inputs[: self._num_inputs])
         arguments = arguments._replace(inputs=inputs)
@@ -127,32 +152,63 @@ def _merge(node: Node, result: Tensor, part: Tensor, block: Block) -> None:
     if isinstance(rows, slice):
         result[rows] = part
         return
-    if node.kind is Kind.TABLE:
-        combine = torch.maximum if node.op == "segment_max" else torch.add
-        combine(result.index_select(0, rows), part, out=part)
-    result.index_copy_(0, rows.long(), part)
+    if node.op == "segment_max":
+        torch.maximum(result.index_select(0, rows), part, out=part)
+    is_sum = node.kind is Kind.TABLE and node.op != "segment_max"
+    (result.index_add_ if is_sum else result.index_copy_)(0, rows.long(), part)
 
 
-def _blocks(graphs: Sequence[Graph], order: Order, size: int) -> list[Block] | None:
+def _blocks(graphs: Sequence[Graph], blocking: Blocking) -> list[Block] | None:
     """They last as long as all the graphs do. A capture cannot make them, as that reads back."""
-    store = graphs[order[0]]._store
-    known: dict[Any, list[Block]] = store.derived(Block, dict)
+    store = graphs[blocking.order[0]]._store
+    known: dict[Any, Any] = store.derived(Block, dict)
     stores = tuple(weakref.ref(graph._store) for graph in graphs)
-    key = (stores, tuple(graph._is_reversed for graph in graphs), order, size)
-    if key not in known and current_capture(store.device) is None:
-        for old in [each for each in known if not all(ref() for ref in each[0])]:
-            del known[old]
-        known[key] = outside_inference_mode(lambda: _cut(graphs, order, size))
-    return known.get(key)
+    views = tuple(graph._is_reversed for graph in graphs)
+
+    def kept(make: Callable[..., T], *arguments: Hashable) -> T | None:
+        key = (stores, views, make, arguments)
+        if key not in known and current_capture(store.device) is None:
+            for old in [each for each in known if not all(ref() for ref in each[0])]:
+                del known[old]
+            known[key] = outside_inference_mode(lambda: make(graphs, *arguments))
+        return known.get(key)
+
+    least = 1 << (BLOCK_FEATURES[store.device.type] // blocking.edge_width // 2).bit_length()
+    # On the CPU, a longer block would leave the cache.
+    size = kept(_grown, blocking, least) if is_cuda(store.device) else least
+    return kept(_cut, blocking.order, size) if size else None
+
+
+def _grown(graphs: Sequence[Graph], blocking: Blocking, size: int) -> int:
+    """The edges of a block, from `size` up. The middle block stands for all."""
+    vectors, edges_of = _in_order(graphs, blocking.order)
+    while True:
+        edges = edges_of(graphs[0].num_edges // size // 2, size)
+        rows = [len(vector[edges].unique()) for vector in vectors]
+        if not any(map(functools.partial(blocking.copies_too_much, size), rows, graphs)):
+            return size
+        size *= 2
+
+
+def _in_order(
+    graphs: Sequence[Graph], order: Order
+) -> tuple[list[Tensor], Callable[[int, int], slice | Tensor]]:
+    """The id vectors, and what gives a block's edges from its number and the blocks' size."""
+    vectors = [stored[axis] for stored, axis, _ in map(Graph._edge_list, graphs)]
+    is_sorted = any((vectors[k][1:] >= vectors[k][:-1]).all() for k in order)
+
+    def edges_of(number: int, size: int) -> slice | Tensor:
+        edges = slice(number * size, (number + 1) * size)
+        return edges if is_sorted else graphs[order[0]]._rows().edges[edges]
+
+    return vectors, edges_of
 
 
 def _cut(graphs: Sequence[Graph], order: Order, size: int) -> list[Block]:
-    vectors = [stored[axis] for stored, axis, _ in map(Graph._edge_list, graphs)]
-    is_sorted = any((vectors[k][1:] >= vectors[k][:-1]).all() for k in order)
+    vectors, edges_of = _in_order(graphs, order)
     blocks, first = [], order[0]
-    for start in range(0, graphs[0].num_edges, size):
-        edges: Any = slice(start, start + size)
-        edges = edges if is_sorted else graphs[first]._rows().edges[edges]
+    for number in range(-(-graphs[0].num_edges // size)):
+        edges = edges_of(number, size)
         found = [vector[edges].unique(return_inverse=True) for vector in vectors]
         own_rows, own_ids = found[first]
         local = [
@@ -167,11 +223,3 @@ def _cut(graphs: Sequence[Graph], order: Order, size: int) -> list[Block]:
     if is_cuda(graphs[0].device):  # so that any stream may use them
         torch.cuda.current_stream(graphs[0].device).synchronize()
     return blocks
-
-
-def order_for(roots: Sequence[Node]) -> Order:
-    """By type if a product is typed, and else by either end."""
-    nodes = ir.ordered(roots)
-    typed = [node.attr.ids for node in nodes if node.op == "typed_product"]
-    ends = [node.attr for op in (*ir.REDUCTIONS, "gather") for node in nodes if node.op == op]
-    return tuple(dict.fromkeys([ids for ids in typed if ids is not None][:1] or ends or [0]))
