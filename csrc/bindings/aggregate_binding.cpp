@@ -16,16 +16,6 @@ Messages messages_of(Inputs& in, const Call& call, const Optional& x, const Opti
           call.relu};
 }
 
-Windows windows_of(const Plan& plan) {
-  return {.pieces = static_cast<Piece*>(plan.pieces),
-          .rows = static_cast<int32_t*>(plan.window_rows),
-          .sources = static_cast<int32_t*>(plan.tile_sources),
-          .bitmaps = static_cast<uint64_t*>(plan.tile_bitmaps),
-          .num_pieces = static_cast<int32_t>(plan.num_pieces),
-          .num_slots = static_cast<int32_t>(plan.num_split_pieces),
-          .team_shift = static_cast<int32_t>(plan.team_shift)};
-}
-
 void launch(const AggregateCall& call) {
   const Rows rows = rows_of(call.by_dst);
   if (rows.num_rows == 0) return;
@@ -33,7 +23,7 @@ void launch(const AggregateCall& call) {
   launch(Aggregate{rows, in.shape, messages_of(in, call, call.x, call.weight),
                    static_cast<Reduce>(call.reduction), in.dense(call.own_offset),
                    static_cast<Element*>(call.out), static_cast<int32_t*>(call.argmax),
-                   windows_of(plan_at(call.by_dst))},
+                   windows_of(call.by_dst)},
          call.x, call.stream);
 }
 

@@ -27,13 +27,11 @@ struct Output {
 class Arrays {
  public:
   // Either plan may be absent.
-  Arrays(const Tensor& features, int64_t by_dst, int64_t by_src, int64_t results,
-         const Integers& into)
+  Arrays(const Tensor& features, int64_t by_dst, int64_t by_src, int64_t results)
       : features_(features),
         plan_(plan_at(by_dst ? by_dst : by_src)),
         is_transposed_(!by_dst),
-        results_(results),
-        into_(into) {
+        results_(results) {
     const auto sizes = features.sizes();
     if (sizes.size() != 2 && sizes.size() != 3) reject("features");
     heads_ = sizes.size() == 3 ? sizes[1] : 1, width_ = sizes.back();
@@ -72,7 +70,6 @@ class Arrays {
 
  private:
   Output allocate(int index, Array array, const int64_t* sizes, int64_t dims) const {
-    if (!into_.empty()) return {std::nullopt, reinterpret_cast<void*>(into_.at(index))};
     if (!(results_ >> index & 1)) return {};
     Tensor tensor = empty_beside(features_, sizes, dims, dtype_of(array.type));
     // The kernels visit rows, so they never write the places of hidden edges.
@@ -109,7 +106,6 @@ class Arrays {
   const Plan& plan_;
   bool is_transposed_;
   int64_t results_;
-  const Integers& into_;
   int64_t heads_, width_;
 };
 

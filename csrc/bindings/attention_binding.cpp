@@ -35,7 +35,7 @@ void launch(const AttentionCall& call) {
   Inputs in(call.value, call.stream);
   launch(Attention{rows_of(call.by_dst), in.shape, inputs_of(in, call),
                    static_cast<Element*>(call.out), static_cast<SoftmaxStats*>(call.stats),
-                   static_cast<float*>(call.scores)},
+                   static_cast<float*>(call.scores), windows_of(call.by_dst)},
          call.value, call.stream);
 }
 
@@ -67,7 +67,9 @@ void launch(const AttentionBackwardCall& call) {
                                static_cast<float*>(place(call.grad_query_att, call.query_att)),
                            .grad_attr = static_cast<Element*>(call.grad_attr),
                            .grad_edge_score = static_cast<float*>(call.grad_edge_score),
-                           .grad_bias = static_cast<float*>(call.grad_bias)},
+                           .grad_bias = static_cast<float*>(call.grad_bias),
+                           .dst_windows = windows_of(call.by_dst),
+                           .src_windows = windows_of(call.by_src)},
          call.value, call.stream);
 }
 

@@ -89,8 +89,18 @@ inline Rows rows_of(int64_t address) {
           .num_items = plan.num_items,
           .spans = static_cast<int32_t*>(plan.spans),
           .num_spans = narrow(plan.num_spans),
-          .launch = {narrow(plan.strip_bytes), narrow(plan.blocks_per_sm), narrow(plan.rounds)},
-          .only_if = static_cast<bool*>(plan.only_if)};
+          .launch = {narrow(plan.strip_bytes), narrow(plan.blocks_per_sm), narrow(plan.rounds)}};
+}
+
+inline Windows windows_of(int64_t address) {
+  const Plan& plan = plan_at(address);
+  return {.pieces = static_cast<Piece*>(plan.pieces),
+          .rows = static_cast<int32_t*>(plan.window_rows),
+          .sources = static_cast<int32_t*>(plan.tile_sources),
+          .bitmaps = static_cast<uint64_t*>(plan.tile_bitmaps),
+          .num_pieces = static_cast<int32_t>(plan.num_pieces),
+          .num_slots = static_cast<int32_t>(plan.num_split_pieces),
+          .team_shift = static_cast<int32_t>(plan.team_shift)};
 }
 
 inline Dropout dropout_of(const Optional& seed, double probability) {

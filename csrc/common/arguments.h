@@ -219,6 +219,7 @@ struct Attention {
   Element* out;
   SoftmaxStats* stats;  // [num_dst, heads]
   float* scores;        // [E, heads], optional
+  Windows windows;      // optional, for a GPU
 };
 
 struct AttentionBackward {
@@ -243,6 +244,8 @@ struct AttentionBackward {
   Element* grad_attr;
   float* grad_edge_score;
   float* grad_bias;
+  Windows dst_windows;  // optional, for a GPU
+  Windows src_windows;
 };
 
 }  // namespace edgefuse

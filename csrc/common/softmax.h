@@ -5,12 +5,20 @@
 
 namespace edgefuse {
 
-// exp(x) for x <= 0. NaN and -infinity behave as in exp; the GPU flushes results below 1e-38.
+constexpr float kLog2E = 1.4426950408889634f;
+
+#ifdef __CUDACC__
+// It flushes results below 1e-38.
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+// exp(x) for x <= 0. NaN and -infinity behave as in exp.
 EF_INLINE float exp_nonpositive(float x) {
 #ifdef __CUDA_ARCH__
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
-  return result;
+  return quick_exp2(x * kLog2E);
 #else
   return expf(x);
 #endif

@@ -4,6 +4,7 @@
 #include "common/scores.h"
 #include "cuda/columns.cuh"
 #include "cuda/edge_dot.cuh"
+#include "cuda/extreme.cuh"
 #include "cuda/factors.cuh"
 #include "cuda/pad.h"
 #include "cuda/reduction.cuh"
@@ -21,24 +22,6 @@ enum class Form {
   kScaled,     // weights and source scales, of heads at least a quad wide
   kGeneral,    // also attr and relu
 };
-
-// The fallback for the few items that hold a NaN: min or max, an edge at a time.
-template <Reduce kReduce>
-__device__ Reduction<kReduce> reduce_with_nan(const Aggregate& call, const Lane& lane,
-                                              const Columns& cols) {
-  const Rows& rows = call.by_dst;
-  Reduction<kReduce> state(rows.edges[lane.item.begin]);
-#pragma unroll 1
-  for (int position = lane.item.begin; position < lane.item.end; ++position) {
-    const int src = rows.neighbours[position], edge = rows.edges[position];
-    const Row x = cols.load(call.messages.x, src, true);
-    const float factor = edge_weight(call.messages, call.shape, lane, edge, true) *
-                         node_scale(call.messages.src_scale, src);
-    EF_UNROLL
-    for (int c = 0; c < kLaneValues; ++c) state.add(c, x[c] * factor, edge);
-  }
-  return state;
-}
 
 // Half-precision sums take batches of eight edges, and are specialised for these cases.
 enum class Fit {
@@ -169,8 +152,8 @@ __global__ EF_TUNED(kBackward<kForm>) void aggregate_backward(AggregateBackward 
           const bool not_argmax = has_argmax && argmax[i][c] != edge;
           const bool relu_is_off = has_relu && x[c] + attr[i][c] <= 0.0f;
           term[c] = not_argmax || relu_is_off ? 0.0f : factor * grad[i][c];
+          if (!not_argmax && !relu_is_off) sum[c] += factor * grad[i][c];
         }
-        sum.merge(term);
         if (kGeneral && call.grad_attr && batch.has(i)) cols.store(call.grad_attr, edge, term);
       }
     });
@@ -190,8 +173,23 @@ void launch_reduction(const Aggregate& call, const Layout& layout, const Runtime
                                   layout, runtime);
 }
 
+template <Reduce kReduce>
+void launch_plain_extreme(const Aggregate& call, const Layout& layout, const Runtime& runtime) {
+  const bool is_wide = 1 << layout.group_shift >= kPlainExtremeTuning.batch;
+  launch_walk<Reduction<kReduce>>(
+      is_wide ? plain_extreme<kReduce, kHalf> : plain_extreme<kReduce, false>,
+      walk_geometry(call.by_dst, layout, kPlainExtremeTuning), call, call.by_dst, layout, runtime);
+}
+
 template <Reduce kReduce, Form kForm>
 void launch_specialised(const Aggregate& call, const Layout& layout, const Runtime& runtime) {
+  if constexpr (kReduce != Reduce::kSum && kForm == Form::kBare) {
+    // On short rows, to look the edges' ids up at the end costs more than it saves.
+    const Rows& rows = call.by_dst;
+    if (!has_short_rows(rows) && rows.chunk <= PackedExtremes<kReduce>::kMostEdges) {
+      return launch_plain_extreme<kReduce>(call, layout, runtime);
+    }
+  }
   if constexpr (kHalf && kReduce == Reduce::kSum) {
     if (has_short_rows(call.by_dst)) {
       return launch_reduction<kReduce, kForm, Fit::kShortRows>(call, layout, runtime);
@@ -274,7 +272,11 @@ void run(const ScatterToArgmax& call, const Runtime& runtime) {
       launch(sum_in_l2<false>, grid);
       launch(sum_in_l2<true>, grid);
     }
-    launch(in_shared ? write_rows<true> : write_rows<false>, tiles_of(call.num_src));
+    // Not early: an SM gives its shared memory back to L1 only when it is idle, so the kernels that
+    // follow would run with next to no cache.
+    const auto write = in_shared ? write_rows<true> : write_rows<false>;
+    write<<<tiles_of(call.num_src), kScatterThreads, 0, enter(runtime)>>>(call, strip);
+    check(cudaGetLastError());
   }
 }
 

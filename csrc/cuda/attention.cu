@@ -2,22 +2,10 @@
 // backward pass are here too. A build unit holds one score.
 #include "cuda/attention_backward.cuh"
 #include "cuda/pad.h"
+#include "cuda/tile_attention.h"
 
 namespace edgefuse {
 namespace {
-
-struct WeightedValues {
-  Floats values{};
-  SoftmaxState softmax;
-
-  __device__ void merge(const WeightedValues& other) {
-    const auto factors = softmax.merge(other.softmax);
-    EF_UNROLL
-    for (int c = 0; c < kLaneValues; ++c) {
-      values[c] = values[c] * factors.own + other.values[c] * factors.other;
-    }
-  }
-};
 
 template <Form kForm>
 constexpr Tuning kForward = tuning_of<kForm>(kAttendTuning);
@@ -47,6 +35,10 @@ __global__ EF_TUNED(kForward<kForm>) void attend(Attention call, Layout layout, 
     const auto prepare = [&] {
       query = head.query_of(head.cols, dst);
       query_part = head.query_part(dst);
+      if constexpr (kScoresPacked<kForm>) {  // or its maximum would hide an infinite query
+        EF_UNROLL
+        for (uint32_t& word : query.words) word = infinity_as_nan(word);
+      }
     };
     WeightedValues state;
     Source<kForm> source[kBatch];
@@ -70,7 +62,8 @@ __global__ EF_TUNED(kForward<kForm>) void attend(Attention call, Layout layout, 
         float parts[kBatch];
         EF_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          parts[i] = head.score_part(query, source[i], dst, batch.neighbour[i], owned.edge_of(i));
+          parts[i] = head.template score_part<false>(query, source[i], dst, batch.neighbour[i],
+                                                     owned.edge_of(i));
         }
         Owned::reduce_scatter(parts, raw);
         Owned::finish_sums(raw, layout);
@@ -120,7 +113,8 @@ inline bool has_edge_terms(const AttentionInputs& in) { return in.bias || in.edg
 template <class Run>
 void with_form(const AttentionInputs& in, const Layout& layout, Run run) {
   if (in.attr || layout.strips_per_head > 1) return run.template operator()<Form::kGeneral>();
-  if (layout.has_narrow_heads()) return run.template operator()<Form::kNarrow>();
+  const bool has_odd_slope = kScoresPacked<Form::kUsual> && !(in.constant > 0 && in.constant < 1);
+  if (layout.has_narrow_heads() || has_odd_slope) return run.template operator()<Form::kNarrow>();
   run.template operator()<Form::kUsual>();
 }
 
@@ -158,7 +152,7 @@ class ColumnSums {
 };
 
 template <Form kForm>
-void run_backward(const AttentionBackward& call, const Layout& whole, const Runtime& runtime) {
+void run_backward(AttentionBackward call, const Layout& whole, const Runtime& runtime) {
   const Rows &by_src = call.by_src, &by_dst = call.by_dst;
   const auto buffer =
       runtime.allocate(int64_t{by_dst.num_rows} * call.shape.heads * sizeof(RowSummary));
@@ -167,6 +161,11 @@ void run_backward(const AttentionBackward& call, const Layout& whole, const Runt
     const int64_t lanes = int64_t{by_dst.num_rows} << whole.group_shift;
     const dim3 grid(ceil_div<int64_t>(lanes, kBlockThreads), 1, whole.head_strips);
     launch_pdl(summarise_rows<kForm>, {grid, kBlockThreads}, runtime, call, whole, summaries);
+  }
+
+  std::shared_ptr<void> flag;
+  if (!call.grad_scores && suits_tiles(call.in, call.shape)) {
+    flag = try_on_tiles(call, summaries, runtime);
   }
 
   const Layout src_layout = feature_layout(call.shape, by_src.launch.strip_bytes, true);
@@ -192,10 +191,14 @@ void run_backward(const AttentionBackward& call, const Layout& whole, const Runt
                          call.source_positions && !call.in.attr};
   AttentionBackward second = call;
   if (raw.by_position) second.by_dst.edges = const_cast<int32_t*>(call.source_positions);
-  launch_walk<SourceGradients<Score>>(backward_by_source<Score, kForm>, src_geometry, call, by_src,
-                                      src_layout, runtime, summaries, raw,
-                                      call.grad_scores || has_edge_terms(call.in),
-                                      call.in.dropout.seed != nullptr, att.block_sums());
+  const bool has_tensors = call.grad_scores || has_edge_terms(call.in);
+  const bool drops = call.in.dropout.seed;
+  auto by_source = backward_by_source<Score, kForm>;
+  if constexpr (kForm == Form::kUsual && Score::kPairwise && kHalf) {  // the others gain nothing
+    if (!has_tensors && !drops) by_source = backward_by_source<Score, kForm, false>;
+  }
+  launch_walk<SourceGradients<Score>>(by_source, src_geometry, call, by_src, src_layout, runtime,
+                                      summaries, raw, has_tensors, drops, att.block_sums());
   if (call.grad_query || call.grad_query_scalar) {
     launch_walk<Floats>(is_short ? backward_by_destination<Score, kForm, kHasShortForm>
                                  : backward_by_destination<Score, kForm, false>,
@@ -208,7 +211,11 @@ void run_backward(const AttentionBackward& call, const Layout& whole, const Runt
 
 }  // namespace
 
-void run(const Attention& call, const Runtime& runtime) {
+void run(const Attention& given, const Runtime& runtime) {
+  Attention call = given;
+  std::shared_ptr<void> flag;
+  if (!call.scores && suits_tiles(call.in, call.shape)) flag = try_on_tiles(call, runtime);
+
   const Rows& rows = call.by_dst;
   const Layout layout = feature_layout(call.shape, rows.launch.strip_bytes, true);
   const bool has_tensors = call.in.attr || call.scores || has_edge_terms(call.in);

@@ -14,8 +14,8 @@ namespace {
 // All that an edge needs of its destination and head, in one load.
 struct alignas(16) RowSummary {
   SoftmaxStats stats;
-  float delta;  // grad_out . out, FlashAttention's D: the softmax's derivative subtracts it
-  float query_part;
+  float delta;       // grad_out . out, FlashAttention's D: the softmax's derivative subtracts it
+  float query_part;  // a dot product has none; the tiles get log2 of the softmax's sum here
 };
 
 template <Form kForm>
@@ -29,8 +29,8 @@ __global__ __launch_bounds__(kBlockThreads) void summarise_rows(AttentionBackwar
   const Head<kForm> head(call.in, call.shape, layout, lane);
   const bool writes = dst != kNone && head.exists() && lane.leads_head();
   const SoftmaxStats stats = writes ? head.entry(call.stats, dst) : SoftmaxStats{};
-  const RowSummary summary{stats, head.row_dot(call.grad_out, dst, call.out, dst),
-                           head.query_part(dst)};
+  RowSummary summary{stats, head.row_dot(call.grad_out, dst, call.out, dst), head.query_part(dst)};
+  if (kAttendsOnTiles) summary.query_part = stats.max * kLog2E - __log2f(stats.inverse_sum);
   if (writes) head.entry(summaries, dst) = summary;
 }
 
@@ -57,13 +57,21 @@ struct RawGradients {
 
 // The sum over an item's edges of d_raw times the derivative of the score's term by query or by
 // key, without `att`. For a score that is not pairwise, that derivative is 1.
-template <class S, class Owned>
+template <class S, Form kForm, class Owned>
 struct DerivativeSums {
   Floats sums{};
   float own_total = 0.0f;  // of d_raw, over the edges that this lane owns
 
-  __device__ void add(int c, float d_raw, float own_end, float other_end) {
-    if constexpr (S::kPairwise) S::add_derivative(sums[c], d_raw, own_end, other_end);
+  template <bool kIsBySource>
+  __device__ void add(int c, float d_raw, const Row& query, const Source<kForm>& source) {
+    if constexpr (kScoresPacked<kForm>) {
+      const uint32_t q = query.words[c / kWordValues], k = source.key_row.words[c / kWordValues];
+      const auto is_positive = kIsBySource ? exceeds(q, negated(k)) : exceeds(k, negated(q));
+      if (is_positive[c % kWordValues]) sums[c] += d_raw;
+    } else if constexpr (S::kPairwise) {
+      const float key = source.key(c);
+      S::add_derivative(sums[c], d_raw, kIsBySource ? key : query[c], kIsBySource ? query[c] : key);
+    }
   }
   __device__ Floats finish(const S& score) const {
     const float total = S::kPairwise && !S::kHasAtt ? 0.0f : Owned::total(own_total);
@@ -93,12 +101,13 @@ constexpr Tuning kBySource = tuning_of<kForm>(kBySourceTuning);
 
 // A term with `att` is piecewise linear in query and key. So the gradient of `att` is each node's
 // row times its sum of derivatives, and needs no work for each edge.
-template <class S, Form kForm>
+template <class S, Form kForm, bool kHasExtras = true>
 __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward call, Layout layout,
                                                               MergeSpace space,
                                                               const RowSummary* summaries,
                                                               RawGradients raw, bool per_edge,
                                                               bool drops, float* att_sums) {
+  if constexpr (!kHasExtras) per_edge = drops = false;
   constexpr int kBatch = kBySource<kForm>.batch;
   using Owned = OwnedEdges<kBatch, kForm == Form::kUsual>;
   constexpr int kOwn = Owned::kOwn;
@@ -119,11 +128,12 @@ __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward 
     float key_part = 0.0f;
     const auto prepare = [&] {
       if (S::kScalar) key_part = head.scalar(in.key_scalar, src);
-      if (kProjectsQuery) key_part = head.total(head.score_part({}, own, kNone, src, kNone));
+      if (kProjectsQuery)
+        key_part = head.total(head.template score_part<true>({}, own, kNone, src, kNone));
     };
 
     SourceGradients<S> sums;
-    DerivativeSums<S, Owned> derivs;
+    DerivativeSums<S, kForm, Owned> derivs;
     Row grad[kBatch], query[kBatch];
     Source<kForm> source[kBatch];
     RowSummary dst[kOwn];
@@ -161,8 +171,8 @@ __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward 
       if constexpr (S::kPairwise) {
         EF_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          parts[i] =
-              head.score_part(query[i], source[i], batch.neighbour[i], src, owned.edge_of(i));
+          parts[i] = head.template score_part<true>(query[i], source[i], batch.neighbour[i], src,
+                                                    owned.edge_of(i));
         }
         Owned::reduce_scatter(parts, dots + kOwn);
       }
@@ -193,7 +203,7 @@ __global__ EF_TUNED(kBySource<kForm>) void backward_by_source(AttentionBackward 
         EF_UNROLL
         for (int c = 0; c < kLaneValues; ++c) {
           sums.value[c] += its_weight * grad[i][c];
-          derivs.add(c, its_d_raw, source[i].key(c), query[i][c]);
+          derivs.template add<true>(c, its_d_raw, query[i], source[i]);
         }
         if constexpr (Source<kForm>::kHasAttr) {
           if (!in.attr || !batch.has(i)) continue;
@@ -259,7 +269,7 @@ __global__ EF_TUNED((kByDestination<kForm, kShortRows>)) void backward_by_destin
     const int dst = lane.item.row;
     const Row query = cols.load(in.query, dst, S::kHasAtt && lane.length() > 0);
     const Row so_far = cols.load(joined, dst, kProjectsQuery && joined && lane.has_row());
-    DerivativeSums<S, Owned> derivs;
+    DerivativeSums<S, kForm, Owned> derivs;
     Source<kForm> source[kBatch];
     float d_raw[kOwn];
     const auto load = [&](const EdgeBatch<kBatch>& batch) {
@@ -282,8 +292,9 @@ __global__ EF_TUNED((kByDestination<kForm, kShortRows>)) void backward_by_destin
         for (int i = 0; i < kBatch; ++i) {
           const float its_d_raw = Owned::broadcast(d_raw, i);
           EF_UNROLL
-          for (int c = 0; c < kLaneValues; ++c)
-            derivs.add(c, its_d_raw, query[c], source[i].key(c));
+          for (int c = 0; c < kLaneValues; ++c) {
+            derivs.template add<false>(c, its_d_raw, query, source[i]);
+          }
         }
       }
     });

@@ -2,14 +2,14 @@
 // backward pass recomputes each score with these same functions, and so gets the same bits.
 #pragma once
 
-#include "cuda/columns.cuh"
 #include "cuda/walk.cuh"
+#include "cuda/words.cuh"
 
 namespace edgefuse {
 
 enum class Form {
   kUsual,    // the lanes of a quad divide each batch: see `OwnedEdges`
-  kNarrow,   // heads narrower than a quad
+  kNarrow,   // heads narrower than a quad, and slopes that `gatv2_part` does not take
   kGeneral,  // also attr, and heads wider than a warp
 };
 
@@ -37,6 +37,42 @@ struct Source {
   __device__ float key(int c) const { return kHasAttr ? key_row[c] + attr_row[c] : key_row[c]; }
   __device__ float value(int c) const {
     return kHasAttr && !Score::kKeyIsValue ? value_row[c] + attr_row[c] : value_row[c];
+  }
+};
+
+// GATv2 compares halves in pairs, as they were loaded. In fp32 that would gain nothing.
+template <Form kForm>
+constexpr bool kScoresPacked = kIsGatV2 && kHalf && kForm == Form::kUsual;
+
+// leaky_relu(q + k) = (1 - slope) * max(k, -q) + slope * k + q. The maximum is exact in any format,
+// the second sum is the same for all edges of a source, and a softmax ignores the third. The slope
+// must be between 0 and 1, or the two sums of an infinite key would make a NaN.
+template <bool kBySource>
+__device__ __forceinline__ float gatv2_part(const Row& query, const Row& key, const Floats& att,
+                                            float slope) {
+  float of_larger = 0.0f, of_key = 0.0f;
+  EF_UNROLL
+  for (int c = 0; c < kLaneValues; ++c) {
+    // Each pass negates its own end, once for all edges.
+    const uint32_t q = query.words[c / kWordValues], k = key.words[c / kWordValues];
+    const float larger = kBySource ? -Word{extreme_of<Reduce::kMin>(negated(k), q)}[c % kWordValues]
+                                   : Word{extreme_of<Reduce::kMax>(k, negated(q))}[c % kWordValues];
+    of_larger = fmaf(att[c], larger, of_larger), of_key = fmaf(att[c], key[c], of_key);
+  }
+  return fmaf(1.0f - slope, of_larger, __fmul_rn(slope, of_key));
+}
+
+// The forward pass's partial result.
+struct WeightedValues {
+  Floats values{};
+  SoftmaxState softmax;
+
+  __device__ void merge(const WeightedValues& other) {
+    const auto factors = softmax.merge(other.softmax);
+    EF_UNROLL
+    for (int c = 0; c < kLaneValues; ++c) {
+      values[c] = values[c] * factors.own + other.values[c] * factors.other;
+    }
   }
 };
 
@@ -97,8 +133,11 @@ struct Head {
   }
 
   // This lane's partial sum of an edge's raw score. The ids are needed only for a wide head.
+  template <bool kBySource>
   __device__ float score_part(const Row& query, const Source<kForm>& source, int dst, int src,
                               int edge) const {
+    if constexpr (kScoresPacked<kForm>)
+      return gatv2_part<kBySource>(query, source.key_row, att, in.constant);
     const auto part = [&](const Row& query, const Source<kForm>& source, const Floats& att) {
       float sum = 0.0f;
       if constexpr (!S::kScalar) {

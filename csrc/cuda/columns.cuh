@@ -92,22 +92,30 @@ class Columns {
   // Zeros where the row is not wanted or the lane is past its end.
   template <class T>
   __device__ Packed<T, kLaneValues> load(const Input<T>& input, int row, bool wanted) const {
+    Packed<T, kLaneValues> result{};
+    reload(result, input, row, wanted);
+    return result;
+  }
+
+  // There it leaves `held` as it is, which spares a loop the zeroing of its registers.
+  template <class T>
+  __device__ void reload(Packed<T, kLaneValues>& held, const Input<T>& input, int row,
+                         bool wanted) const {
     constexpr int kLoads = sizeof(T) / sizeof(Element);
-    Packed<T, kLaneValues> result;
     EF_UNROLL
     for (int pack = 0; pack < kLanePacks; ++pack) {
       const auto* source = reinterpret_cast<const uint4*>(address(input, row, pack));
       EF_UNROLL
       for (int i = 0; i < kLoads; ++i) {
+        uint32_t* words = held.words + 4 * (pack * kLoads + i);
+        const uint4 before{words[0], words[1], words[2], words[3]};
         // EVOLVE-BLOCK-START load-hint for sum, extreme, attention
         // try: {__ldg | __ldcg}(
-        const uint4 bits = wanted && live_[pack] ? __ldg(source + i) : make_uint4(0, 0, 0, 0);
+        const uint4 bits = wanted && live_[pack] ? __ldg(source + i) : before;
         // EVOLVE-BLOCK-END
-        uint32_t* words = result.words + 4 * (pack * kLoads + i);
         words[0] = bits.x, words[1] = bits.y, words[2] = bits.z, words[3] = bits.w;
       }
     }
-    return result;
   }
 
   template <class T>

@@ -130,9 +130,10 @@ inline std::shared_ptr<void> arrival_counters(int64_t count, const Runtime& runt
 // Owns a `MergeSpace`, for lanes whose partial result has `state_bytes`.
 class MergeBuffers {
  public:
-  MergeBuffers(const Rows& rows, const Layout& layout, size_t state_bytes, const Runtime& runtime) {
+  MergeBuffers(int64_t num_slots, const Layout& layout, size_t state_bytes,
+               const Runtime& runtime) {
     const int64_t groups =
-        std::max<int64_t>(rows.num_slots(), 1) * layout.strips_per_head * layout.head_strips;
+        std::max<int64_t>(num_slots, 1) * layout.strips_per_head * layout.head_strips;
     const int64_t lane_bytes = ceil_div(state_bytes, sizeof(uint4)) * sizeof(uint4);
     partials_ = runtime.allocate((groups << layout.group_shift) * lane_bytes);
     arrivals_ = arrival_counters(groups, runtime);
@@ -153,7 +154,7 @@ void launch_merging(void (*kernel)(Call, Layout, MergeSpace, Extra...), const Ca
                     Extra... extra) {
   if (rows.num_items == 0) return;
   const cudaStream_t stream = enter(runtime);
-  const MergeBuffers merges(rows, layout, sizeof(State), runtime);
+  const MergeBuffers merges(rows.num_slots(), layout, sizeof(State), runtime);
   kernel<<<item_grid(rows, layout), kBlockThreads, 0, stream>>>(call, layout, merges.space(),
                                                                 extra...);
   check(cudaGetLastError());
@@ -178,7 +179,7 @@ template <class State, class Kernel, class Call, class... Extra>
 void launch_walk(Kernel kernel, const Geometry& geometry, const Call& call, const Rows& rows,
                  const Layout& layout, const Runtime& runtime, Extra... extra) {
   if (rows.num_items == 0) return;
-  const MergeBuffers merges(rows, layout, sizeof(State), runtime);
+  const MergeBuffers merges(rows.num_slots(), layout, sizeof(State), runtime);
   launch_pdl(kernel, geometry, runtime, call, layout, merges.space(), extra...);
 }
 

@@ -32,12 +32,12 @@ __device__ __forceinline__ bool arrives_last(unsigned* counter, int count, const
   return __shfl_sync(group, earlier, 0, lanes) == count - 1;
 }
 
-// Says whether `state` now covers the whole row, and this lane is the one to write it.
-template <class State>
-__device__ __forceinline__ bool merge_chunks(State& state, const Rows& rows, const Lane& lane,
-                                             const Layout& layout, const MergeSpace& space) {
-  if (__builtin_expect(lane.item.slot == kNone, true)) return lane.has_row();
-
+// Stores `state` in its own slot. Says whether this group was the last of `all_slots()` to do so,
+// and then `state` is the merge of them all.
+template <class State, class AllSlots>
+__device__ __forceinline__ bool merge_slots(State& state, int own_slot, AllSlots all_slots,
+                                            const Lane& lane, const Layout& layout,
+                                            const MergeSpace& space) {
   constexpr int kWords = ceil_div(sizeof(State), sizeof(uint4));
   constexpr int kAhead = kWords > 2 ? 2 : 4;
   const auto group_of = [&](int slot) {
@@ -59,8 +59,8 @@ __device__ __forceinline__ bool merge_chunks(State& state, const Rows& rows, con
   uint4 words[kWords] = {};
   memcpy(words, &state, sizeof(State));
   EF_UNROLL
-  for (int word = 0; word < kWords; ++word) __stcg(address(lane.item.slot, word), words[word]);
-  const Slots slots = rows.slots_of(lane.item);
+  for (int word = 0; word < kWords; ++word) __stcg(address(own_slot, word), words[word]);
+  const Slots slots = all_slots();
   if (!arrives_last(space.arrivals + group_of(slots.first), slots.count, lane, layout))
     return false;
 
@@ -77,6 +77,15 @@ __device__ __forceinline__ bool merge_chunks(State& state, const Rows& rows, con
     }
   }
   return true;
+}
+
+// Says whether `state` now covers the whole row, and this lane is the one to write it.
+template <class State>
+__device__ __forceinline__ bool merge_chunks(State& state, const Rows& rows, const Lane& lane,
+                                             const Layout& layout, const MergeSpace& space) {
+  if (__builtin_expect(lane.item.slot == kNone, true)) return lane.has_row();
+  const auto all_slots = [&] { return rows.slots_of(lane.item); };
+  return merge_slots(state, lane.item.slot, all_slots, lane, layout, space);
 }
 
 }  // namespace edgefuse

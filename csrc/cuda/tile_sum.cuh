@@ -1,6 +1,4 @@
-// SpMM on tensor cores, for graphs whose nearby rows share their sources. A source's row is loaded
-// once for a window of 64 destinations, and multiplied by a dense tile of zeros and ones. The
-// format is `Windows` in common/arguments.h.
+// SpMM on tensor cores: the sources' rows are multiplied by a dense tile of zeros and ones.
 //
 // A warp takes one piece of a window and 32 features, through a pipeline of its own. Up to four
 // warps form a team, which divides a piece's tiles and adds up in shared memory.
@@ -8,16 +6,11 @@
 
 #include "cuda/factors.cuh"
 #include "cuda/reduction.cuh"
+#include "cuda/tiles.cuh"
 
 namespace edgefuse {
 namespace {
 
-constexpr int kWindowRows = 64;
-constexpr int kTileSources = 32;
-constexpr int kStepSources = 16;  // the depth of one mma
-constexpr int kTileSteps = kTileSources / kStepSources;
-constexpr int kWarpFeatures = kQuadLanes * kLaneValues;
-constexpr int kTileWarps = kBlockThreads / kWarpLanes;
 constexpr int kStages = 2;
 // A quad ends with these many rows of the window, each as `Columns` lays it out.
 constexpr int kQuadRows = kWindowRows * kQuadLanes / kWarpLanes;
@@ -41,51 +34,6 @@ union WarpMemory {
   Stage stages[kStages];
   float4 sums[kQuadRows][kLaneValues / 4][kWarpLanes];
 };
-
-__device__ Columns quad_columns(const Shape& shape, int strip) {
-  constexpr Layout kQuad{2, 2, 1, 1};
-  return {shape, kQuad, Lane(kQuad), strip};
-}
-
-// Writes zeros if the source is not wanted.
-template <int kBytes>
-__device__ __forceinline__ void copy_async(void* shared, const void* global, bool wanted) {
-  const uint32_t target = __cvta_generic_to_shared(shared), bytes = wanted ? kBytes : 0;
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
-                 "r"(bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(global),
-                 "r"(bytes), "n"(kBytes)
-                 : "memory");
-  }
-}
-
-__device__ __forceinline__ void commit_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-template <int kPending>
-__device__ __forceinline__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// c += a b, for a of 16 x 16 and b of 16 x 8.
-template <bool kBFloat16>
-__device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-#define EF_MMA(format)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." format "." format             \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kBFloat16) {
-    EF_MMA("bf16");
-  } else {
-    EF_MMA("f16");
-  }
-#undef EF_MMA
-}
 
 // A lane's share of a step's rows, as right operands: four features of four sources. A float is
 // split into bf16 terms: three hold all of its 24 bits, and two are ample for a half's result.
@@ -206,12 +154,14 @@ __device__ void sum_tiles(const Aggregate& call, int strip, int first, int end, 
       for (int i = 0; i < Stage::kPacks; ++i) {
         const int place = (i * kWarpLanes + lane) / Stage::kPacks;
         const int source = __shfl_sync(kFullMask, own_source, place);
-        copy_async<16>(&stage.pack(place, pack), strided(x.data, max(source, 0), x.row_bytes),
-                       is_live && source != kNone);
+        copy_async<16>(shared_address(&stage.pack(place, pack)),
+                       strided(x.data, max(source, 0), x.row_bytes), is_live && source != kNone);
       }
-      copy_async<8>(stage.bitmaps[lane], windows.bitmaps + int64_t{tile} * kWarpLanes + lane, true);
+      copy_async<8>(shared_address(stage.bitmaps[lane]),
+                    windows.bitmaps + int64_t{tile} * kWarpLanes + lane, true);
       if (kScaled) {
-        copy_async<4>(stage.scales + lane, call.messages.src_scale + max(own_source, 0), true);
+        copy_async<4>(shared_address(stage.scales + lane),
+                      call.messages.src_scale + max(own_source, 0), true);
       }
     }
     commit_copies();
@@ -310,10 +260,10 @@ __global__ __launch_bounds__(kBlockThreads, 4) void tile_sum(Aggregate call, int
       __stcg(partial(index, row, 0), {sum[0], sum[1], sum[2], sum[3]});
       __stcg(partial(index, row, 1), {sum[4], sum[5], sum[6], sum[7]});
     }
-    constexpr Layout kWarpLayout{5, 5, 1, 1};
     unsigned* const counter =
         space.arrivals + (int64_t{piece.slots.first} * num_strips + strip) * kTileWarps + member;
-    if (!arrives_last(counter, piece.slots.count, Lane(kWarpLayout), kWarpLayout)) return;
+    constexpr Layout kWarp = kWarpLayout;
+    if (!arrives_last(counter, piece.slots.count, Lane(kWarp), kWarp)) return;
   }
 
   const Columns cols = quad_columns(call.shape, strip);

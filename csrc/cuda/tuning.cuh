@@ -49,11 +49,21 @@ constexpr Tuning kExtremeTuning{
     .ids_first = !kHalf,           // try: {false | true}
 };
 // EVOLVE-BLOCK-END
-constexpr Tuning kArgmaxTuning{4, 512};
+// EVOLVE-BLOCK-START plain-extreme-tuning for extreme
+constexpr Tuning kPlainExtremeTuning{
+    .batch = kHalf ? 8 : 4,  // try: {2 | 4 | 8}
+    .threads = 768,          // try: {512 | 640 | 768 | 1024 | 1280}
+    .no_rotation = false,    // try: {false | true}
+    .ids_first = !kHalf,     // try: {false | true}
+};
+// EVOLVE-BLOCK-END
+constexpr Tuning kArgmaxTuning{4, kHalf ? 640 : 512};
 constexpr Tuning kEdgeDotTuning{4, 768};
 
 #ifdef EDGEFUSE_SCORE
 constexpr bool kIsGatV2 = Score::kPairwise && Score::kHasAtt;
+// In fp32 a product would be six of bf16, and no faster than gathers.
+constexpr bool kAttendsOnTiles = kHalf && kSame<Score, DotScore>;
 
 // EVOLVE-BLOCK-START attend-tuning for attention
 constexpr Tuning kAttendTuning{
@@ -65,18 +75,18 @@ constexpr Tuning kAttendTuning{
 
 // EVOLVE-BLOCK-START by-source-tuning for attention
 constexpr Tuning kBySourceTuning{
-    .batch = 4,                                       // try: {2 | 4 | 8}
-    .threads = kHalf ? (kIsGatV2 ? 384 : 512) : 640,  // try: {384 | 512 | 640 | 768}
-    .no_rotation = true,                              // try: {false | true}
-    .ids_first = !kHalf && Score::kPairwise,          // try: {false | true}
+    .batch = 4,                               // try: {2 | 4 | 8}
+    .threads = kHalf ? 512 : 640,             // try: {384 | 512 | 640 | 768}
+    .no_rotation = true,                      // try: {false | true}
+    .ids_first = !kHalf && Score::kPairwise,  // try: {false | true}
 };
 // EVOLVE-BLOCK-END
 
 // EVOLVE-BLOCK-START by-destination-tuning for attention
 constexpr Tuning kByDestinationTuning{
-    .batch = 8,                                        // try: {2 | 4 | 8}
-    .threads = kHalf ? (kIsGatV2 ? 640 : 768) : 1024,  // try: {512 | 640 | 768 | 1024 | 1280}
-    .no_rotation = kHalf && kIsGatV2,                  // try: {false | true}
+    .batch = 8,                        // try: {2 | 4 | 8}
+    .threads = kHalf ? 768 : 1024,     // try: {512 | 640 | 768 | 1024 | 1280}
+    .no_rotation = kHalf && kIsGatV2,  // try: {false | true}
 };
 // EVOLVE-BLOCK-END
 constexpr Tuning kShortByDestinationTuning{4, 1024, true};

@@ -1,4 +1,4 @@
-"""The paths that only large or optimized graphs take: spans, edge values by position, and tiles."""
+"""The paths that only large or optimized graphs take: spans, and edge values by position."""
 
 import itertools
 
@@ -10,8 +10,8 @@ from support.graphs import KINDS, communities
 
 import edgefuse as ef
 from edgefuse.backends import get_backend
-from edgefuse.backends.arguments import Attention, Messages
-from edgefuse.backends.fused import on_tiles, settings
+from edgefuse.backends.arguments import Messages
+from edgefuse.backends.fused import settings
 from edgefuse.backends.fused.plans import schedule_for
 
 gpu = pytest.mark.gpu
@@ -76,59 +76,6 @@ def test_a_large_graph_repeats_its_bits_and_never_waits(name):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(all(map(torch.equal, first, repeat)) for repeat in repeats)
-
-
-def dot_inputs(graph, heads=2, width=5):
-    rows = conformance.make_inputs(CASES["dot"], graph, heads, width, torch.float16).values()
-    return Attention(*(x.detach() for x in rows), *[None] * 6, "dot", 0.5, 0.0)
-
-
-def test_tiles_and_gathers_take_each_others_statistics(device):
-    conformance.require("triton_block_sparse", device)
-    graph, gathers = KINDS["bipartite"].graph(device), get_backend(device)
-    inputs = dot_inputs(graph)
-    out, stats, _ = gathers.attention(graph, inputs, False)
-    (tile_out, tile_stats), is_suspect = on_tiles.attention(graph, inputs)
-    assert not is_suspect
-    assert torch.equal(tile_stats[..., 1] == 0, stats[..., 1] == 0)
-    torch.testing.assert_close(tile_out, out)
-
-    grad, wanted = out.cos(), [True] * 3 + [False] * 5
-    want = gathers.attention_backward(graph, inputs, out, stats, grad, None, wanted)[:3]
-    from_tiles = gathers.attention_backward(graph, inputs, out, tile_stats, grad, None, wanted)[:3]
-    by_tiles, is_suspect = on_tiles.attention_backward(graph, inputs, out, stats, grad)
-    assert not is_suspect
-    for got in (from_tiles, by_tiles):
-        torch.testing.assert_close(list(got), list(want), atol=2e-3, rtol=2e-3)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 6e4])
-def test_what_tiles_would_get_wrong_is_flagged(value, device):
-    conformance.require("triton_block_sparse", device)
-    graph = KINDS["bipartite"].graph(device)
-    inputs = dot_inputs(graph)
-    inputs.key[0] = value
-    assert on_tiles.attention(graph, inputs)[1]
-
-
-@gpu
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_auto_keeps_its_rules_on_tiles(value):
-    conformance.require("triton_block_sparse", "cuda")
-    graph, case = KINDS["sparse"].graph("cuda"), CASES["dot"]
-    inputs = conformance.make_inputs(case, graph, 2, 5, torch.float16)
-    with torch.no_grad():
-        list(inputs.values())[-1][graph.endpoints()[0][0]] = value
-
-    def step(tiles):
-        with ef.use_backend("cuda", tiles=tiles):
-            (out,) = conformance.run(case, graph, inputs)
-        return out, *torch.autograd.grad(out, list(inputs.values()), out.detach())
-
-    want = step(False)
-    assert 0 < want[0].isfinite().float().mean() < 1
-    torch.testing.assert_close(step(True), want, rtol=0, atol=0, equal_nan=True)
 
 
 @gpu

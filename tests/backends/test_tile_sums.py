@@ -6,17 +6,14 @@ import pytest
 import torch
 from support import conformance
 from support.conformance import CASES, Case, check
-from support.graphs import KINDS, Topology, communities, random_edges
+from support.graphs import KINDS, WINDOWED, Topology, communities, random_edges
 
 import edgefuse as ef
 from edgefuse.graph import windows
 from edgefuse.ops.aggregate import gin_aggregate
 
 gpu = pytest.mark.gpu
-TOPOLOGIES = KINDS | {
-    "split_windows": Topology(random_edges(3000, 130, 12000, skew=2), 3000, 200),
-    "short_windows": communities(720, 16, 6, shuffle=False),
-}
+TOPOLOGIES = KINDS | WINDOWED
 SUMS = [
     Case("aggregate", {"x": "SD"}, {}),
     Case("aggregate", {"x": "SHD"}, {"reduce": "mean"}),

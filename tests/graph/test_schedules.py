@@ -50,7 +50,7 @@ def test_shuffled_communities_are_found_again(device):
         for shuffle in (False, True)
     )
     assert ordered.ranks is None
-    assert shuffled.tile_reuse < 1.3
+    assert shuffled.ranks is not None
     assert shuffled.reuse > 0.5 * ordered.reuse > 8
 
 
@@ -58,7 +58,7 @@ def test_reuse_counts_edges_for_each_distinct_source_of_a_window(device):
     # Every one of 256 rows reads the same three sources, and the graph is not square.
     dst = torch.arange(256, device=device).repeat_interleave(3)
     graph = ef.Graph.from_edge_index(torch.stack([torch.arange(768).to(dst) % 3, dst]), (3, 256))
-    assert measure_locality(*both_directions(graph)) == Locality(None, 128, 64)
+    assert measure_locality(*both_directions(graph)) == Locality(None, 128)
 
 
 def test_a_sample_gives_about_the_reuse_of_the_whole(device, monkeypatch):
@@ -107,7 +107,7 @@ class Sizes:
         self.num_edges = num_nodes * degree
 
 
-REORDERED, IN_ORDER = Locality(torch.zeros(1), 3.0, 1.1), Locality(None, 20.0, 12.0)
+REORDERED, IN_ORDER = Locality(torch.zeros(1), 3.0), Locality(None, 20.0)
 
 
 @pytest.mark.parametrize(
@@ -136,13 +136,19 @@ def test_the_rules(sizes, locality, schedule, strip, monkeypatch):
     assert launch.num_spans >= 132
 
 
-def test_attention_takes_tiles_on_large_dense_graphs_that_were_optimized():
-    like = torch.empty(0, 128, dtype=torch.bfloat16)
-    large, small = Sizes(400_000, 200), Sizes(4_000, 500)
-    assert settings.attends_on_tiles(large, like, IN_ORDER)
-    assert not settings.attends_on_tiles(large, like, REORDERED)
-    assert not settings.attends_on_tiles(large, like, None)
-    assert not settings.attends_on_tiles(small, like, IN_ORDER)
+@pytest.mark.parametrize(
+    ("op", "width", "dtype", "suits"),
+    [
+        ("sum", 4, torch.float32, True),
+        ("max", 32, torch.bfloat16, False),
+        ("dot", 32, torch.bfloat16, True),
+        ("dot", 16, torch.float16, False),
+        ("dot", 32, torch.float32, False),
+        ("gatv2", 32, torch.bfloat16, False),
+    ],
+)
+def test_which_passes_take_tiles(op, width, dtype, suits):
+    assert settings.suits_tiles(op, torch.empty(0, 4, width, dtype=dtype), False) == suits
 
 
 def test_views_and_moved_copies_stay_optimized(device):

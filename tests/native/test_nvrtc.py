@@ -93,6 +93,14 @@ def test_the_sums_on_tiles(nvrtc, dtype, arch):
     assert "mma.sync" in compile_to_ptx(nvrtc, source, *options, kernels=[kernel])
 
 
+@pytest.mark.parametrize("dtype", ["BFloat16", "Float16"])
+def test_attention_on_tiles(nvrtc, dtype):
+    options = (f"-DEDGEFUSE_DTYPE={dtype}", "-DEDGEFUSE_SCORE=DotScore", "-arch=compute_80")
+    kernels = ["edgefuse::attend_on_tiles<1>", "edgefuse::backward_on_tiles<2, true>"]
+    source = '#include "cuda/tile_attention.cuh"'
+    assert "mma.sync" in compile_to_ptx(nvrtc, source, *options, kernels=kernels)
+
+
 @pytest.mark.parametrize("header", ["common/calls.h", "cuda/launch.h"])
 def test_host_code_is_refused(nvrtc, header):
     with pytest.raises(AssertionError, match="error"):

@@ -1,5 +1,6 @@
 """Repeatability, half precision, ties, non-finite values, dropout and very large inputs."""
 
+import itertools
 import math
 
 import pytest
@@ -162,6 +163,41 @@ def test_non_finite_values_spread_as_in_pytorch(name, bad, backend, device):
             case, topology.oracle(), conformance.in_fp64(inputs), device, 2
         )
         torch.testing.assert_close(got.cpu(), want.float(), equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("slope", [0.2, 0.0, 1.0, -0.5])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gatv2_in_half_precision_keeps_ties_and_infinities(slope, dtype, device):
+    case = CASES["gatv2"]._replace(options={"negative_slope": slope})
+    topology = KINDS["hubs"]
+    inputs = conformance.make_inputs(case, topology.graph(device), 2, 32, dtype)
+    for name in ("x_src", "x_dst"):  # many sums are then zero, where the derivative is the slope
+        inputs[name].data.round_()
+    wide = conformance.in_fp64(inputs)
+    got = conformance.gradients(conformance.run(case, topology.graph(device), inputs), inputs)
+    want = conformance.run_oracle(case, topology.oracle(), wide, device, 2)
+    for ours, exact in zip(got, conformance.gradients(want, wide), strict=True):
+        conformance.assert_close(ours, exact, 2 * torch.finfo(dtype).eps, "gradient")
+
+    for poisoned, bad, sign in itertools.product(
+        ["x_src", "x_dst"], [math.nan, math.inf, -math.inf], [1, -1]
+    ):
+        inputs = conformance.make_inputs(case, topology.graph(device), 2, 32, dtype)
+        inputs[poisoned].data[17, 0, 0], inputs["att"].data[0, 0] = bad, sign
+        (got,) = conformance.run(case, topology.graph(device), inputs)
+        wide = conformance.in_fp64(inputs)
+        (want,) = conformance.run_oracle(case, topology.oracle(), wide, device, 2)
+        torch.testing.assert_close(got.cpu(), want.to(dtype), equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chunk", [2**16, 2**17])
+def test_the_argmax_of_halves_in_a_very_long_chunk(chunk):
+    winners = torch.tensor([0, 255, 256, 2**15, 2**16 - 1, 2**16, 2**16 + 1, 2**17 - 1]).cuda()
+    x = torch.zeros(2**17, 8, dtype=torch.bfloat16, device="cuda")
+    x[winners, torch.arange(8)] = 1
+    out = ef.aggregate(star(2**17, "cuda")._with_chunks(chunk, chunk), x.requires_grad_(), "max")
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], x)
 
 
 @pytest.mark.parametrize("reduce", ["min", "max"])

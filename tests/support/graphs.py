@@ -66,3 +66,8 @@ KINDS = {
     "no_sources": Topology(_no_edges(), 0, 3),
     "no_destinations": Topology(_no_edges(), 3, 0),
 }
+WINDOWED = {
+    "split_windows": Topology(random_edges(3000, 130, 12000, skew=2), 3000, 200),
+    "short_windows": communities(720, 16, 6, shuffle=False),
+}
+"""Large enough for several windows of tiles."""

@@ -12,18 +12,10 @@ from edgefuse.graph.cache import find
 from edgefuse.graph.capture import current_capture
 from edgefuse.graph.checks import MAX_SIZE, Bounds, check_bounds, check_ids, check_size
 from edgefuse.graph.convert import convert_csr, convert_edge_list, csr_to_edge_list, int32_copy
-from edgefuse.graph.locality import (
-    FEWEST_EDGES,
-    TILE_ROWS,
-    Locality,
-    measure_locality,
-    suits_attention_tiles,
-    suits_windows,
-)
+from edgefuse.graph.locality import FEWEST_EDGES, Locality, measure_locality, suits_windows
 from edgefuse.graph.rows import Rows, build_rows
 from edgefuse.graph.snapshot import prepared_store, traced_store
 from edgefuse.graph.store import EdgeStore, outside_inference_mode
-from edgefuse.graph.tiles import edges_per_column, tiles_of
 from edgefuse.graph.windows import Windows, build_windows
 from edgefuse.native import BuildError
 
@@ -262,9 +254,6 @@ class Graph:
         self._store.bound.clear()
         for view in views:
             view._windows()
-            if suits_attention_tiles(self.num_edges, self._locality()):
-                edges_per_column(view, TILE_ROWS)
-                tiles_of(view, TILE_ROWS, TILE_ROWS)
 
     def _locality(self, measure: bool = False) -> Locality | None:
         """What `optimize` found, for all views of the graph. `measure` finds it in any case."""
@@ -281,7 +270,7 @@ class Graph:
         return self.num_edges if known is None else known[self._is_reversed] + self._loops
 
     def _windows(self, in_any_case: bool = False) -> Windows | None:
-        """The tiles for sums on a GPU, if they pay. A capture has them only if they were built."""
+        """The tiles of the GPU kernels, if they pay. A capture has them only if they were built."""
         locality = self._locality()
 
         def build() -> Windows | None:

@@ -11,8 +11,8 @@ from edgefuse.graph.rows import Rows, kernels_on
 
 FEWEST_EDGES = 2**18
 """On a smaller graph a kernel is mostly its launch, so no order would ever pay back."""
-BLOCK_ROWS, TILE_ROWS = 128, 64
-"""About as many rows as a block of the gather kernels has in hand, and as a tile has."""
+BLOCK_ROWS = 128
+"""About as many rows as a block of the gather kernels has in hand."""
 MEASURED_EDGES = 2**18
 """A larger graph is sampled down to about this."""
 WORTH_REORDERING = 1.15
@@ -20,8 +20,7 @@ WORTH_REORDERING = 1.15
 MOST_NODES = 2**28
 """To cluster: a node and a level share a 32-bit key."""
 WINDOWS_FROM_REUSE = 6.0
-"""Below it, tiles for sums are not even built."""
-ATTENTION_TILES_FROM_REUSE, ATTENTION_TILES_FROM_EDGES = 8.0, 2**22
+"""Below it, tiles are not even built."""
 
 
 class Locality(NamedTuple):
@@ -29,18 +28,14 @@ class Locality(NamedTuple):
     """Each node's place in the better order; None if that is the given one."""
     reuse: float
     """Edges for each distinct source, in windows of `BLOCK_ROWS` in that order."""
-    tile_reuse: float
-    """The same in windows of `TILE_ROWS` in the given order."""
 
 
 def measure_locality(by_dst: Rows, by_src: Rows) -> Locality:
     ranks = cluster_ranks(by_dst, by_src)
-    given, in_tiles, reordered = _reuse(
-        by_dst, (None, BLOCK_ROWS), (None, TILE_ROWS), (ranks, BLOCK_ROWS)
-    )
+    given, reordered = _reuse(by_dst, None, ranks)
     if reordered > WORTH_REORDERING * given:
-        return Locality(ranks, reordered, in_tiles)
-    return Locality(None, given, in_tiles)
+        return Locality(ranks, reordered)
+    return Locality(None, given)
 
 
 def cluster_ranks(by_dst: Rows, by_src: Rows) -> Tensor | None:
@@ -60,18 +55,13 @@ def suits_windows(locality: Locality | None) -> bool:
     return locality is not None and locality.reuse >= WINDOWS_FROM_REUSE
 
 
-def suits_attention_tiles(num_edges: int, locality: Locality | None) -> bool:
-    is_dense = locality is not None and locality.tile_reuse >= ATTENTION_TILES_FROM_REUSE
-    return is_dense and num_edges >= ATTENTION_TILES_FROM_EDGES
-
-
-def _reuse(rows: Rows, *windows: tuple[Tensor | None, int]) -> list[float]:
-    """For each order of the rows and height of a window, with one read-back."""
+def _reuse(rows: Rows, *orders: Tensor | None) -> list[float]:
+    """For each order of the rows, with one read-back."""
     _, offsets, neighbours, _ = rows.arrays
     kernels, stream = kernels_on(offsets.device), current_stream(offsets.device)
     one_in = len(neighbours) // MEASURED_EDGES + 1
-    counts = offsets.new_zeros(len(windows))
-    for (ranks, height), count in zip(windows, counts, strict=True):
-        kernels.count_columns(rows.address, ranks, height, one_in, count, stream)
+    counts = offsets.new_zeros(len(orders))
+    for ranks, count in zip(orders, counts, strict=True):
+        kernels.count_columns(rows.address, ranks, BLOCK_ROWS, one_in, count, stream)
     num_edges, *columns = torch.cat([offsets[-1:], counts]).tolist()
     return [num_edges / (max(count, 1) * one_in) for count in columns]

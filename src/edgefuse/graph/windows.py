@@ -1,4 +1,4 @@
-"""The tiles on which the CUDA kernels sum a dense graph. See csrc/cuda/tile_sum.cuh.
+"""The tiles on which the CUDA kernels sum and attend on a dense graph. See csrc/cuda/tiles.cuh.
 
 They are those of tiles.py, but a window's rows are neighbours in `optimize`'s order, and the bits
 lie as the lanes of a warp need them. Building waits for the GPU.

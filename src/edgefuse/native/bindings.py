@@ -31,9 +31,9 @@ def _operator(kernel: Kernel, is_scalar: bool) -> str:
             array = Array(array.rows, "heads", "float32") if is_scalar else Array(array.rows)
         return f"Array{{Count::{array.rows}, Row::{array.row}, Type::{array.dtype}}}"
 
-    # Bit i of `results` asks for result i. `into` may hold the addresses of results that exist.
+    # Bit i of `results` asks for result i.
     arguments = dict.fromkeys(("by_dst", "by_src", "stream", "results"), "int64_t")
-    arguments |= {"into": "Integers", **dict.fromkeys(kernel.numbers, "int64_t")}
+    arguments |= dict.fromkeys(kernel.numbers, "int64_t")
     arguments |= {name: _NATIVE_TYPES[kernel.options[name]] for name in kernel.native_options}
     arguments |= {n: "Optional" if a.optional else "Tensor" for n, a in kernel.inputs.items()}
     struct = kernel.name.title().replace("_", "") + "Call"
@@ -52,7 +52,7 @@ void launch(const {struct}& call);
 
 {returned if len(kernel.results) > 1 else "Optional"} {kernel.name}(
     {", ".join(f"{kind} {name}" for name, kind in arguments.items())}) {{
-  const Arrays arrays({kernel.features}, by_dst, by_src, results, into);
+  const Arrays arrays({kernel.features}, by_dst, by_src, results);
 {newline.join(steps)}
   if (arrays.has_values()) {{
     launch({struct}{{{", ".join([*arguments, *(f"{name}.data" for name in kernel.results)])}}});

@@ -23,7 +23,6 @@ class Plan(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("strip_bytes", "blocks_per_sm", "rounds")),
         ("num_spans", ctypes.c_int64),
         ("spans", ctypes.c_void_p),
-        ("only_if", ctypes.c_void_p),
         *((name, ctypes.c_void_p) for name in ("pieces", "window_rows")),
         *((name, ctypes.c_void_p) for name in ("tile_sources", "tile_bitmaps")),
         *((name, ctypes.c_int64) for name in ("num_pieces", "num_split_pieces", "team_shift")),

@@ -12,7 +12,7 @@ from edgefuse import native
 from edgefuse.backends.arguments import Attention, Messages
 from edgefuse.backends.base import Call, KernelBackend
 from edgefuse.backends.card import too_old_reason
-from edgefuse.backends.fused import on_tiles, settings
+from edgefuse.backends.fused import settings
 from edgefuse.backends.fused.plans import Schedule, schedule_for, source_positions
 from edgefuse.backends.tuned import TUNABLE
 from edgefuse.context import current_stream
@@ -57,8 +57,6 @@ class FusedBackend(KernelBackend):
         if kernel.family is None or kernel is kernels.AGGREGATE_BACKWARD:
             return None
         passes = self._passes(kernel, graph, features, options)
-        if passes[0].prefers_tiles:
-            return None
         return self._bind(kernel, graph, features, options, passes)
 
     def joins_gradients(self, inputs: Attention) -> bool:
@@ -71,7 +69,7 @@ class FusedBackend(KernelBackend):
     ) -> tuple[Tensor, Tensor | None]:
         x, weight, attr, relu, norm = messages
         tensors, options = (x, weight, attr, own_offset), (relu, tuple(norm), reduce)
-        return self._run(kernels.AGGREGATE, graph, tensors, options, None)
+        return self._run(kernels.AGGREGATE, graph, tensors, options)
 
     def aggregate_backward(
         self, graph: Graph, messages: Messages, argmax: Tensor | None, grad: Tensor, of_attr: bool
@@ -90,10 +88,7 @@ class FusedBackend(KernelBackend):
     def attention(
         self, graph: Graph, inputs: Attention, return_scores: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        suits = not return_scores and on_tiles.takes_attention(graph, inputs)
-        on_tiles_too = functools.partial(on_tiles.attention, graph, inputs) if suits else None
-        options = (*inputs[-3:], return_scores)
-        return self._run(kernels.ATTENTION, graph, inputs[:-3], options, on_tiles_too)
+        return self._run(kernels.ATTENTION, graph, inputs[:-3], (*inputs[-3:], return_scores))
 
     def attention_backward(
         self,
@@ -106,34 +101,17 @@ class FusedBackend(KernelBackend):
         wanted: Sequence[bool],
         joined: bool = False,
     ) -> tuple[Tensor | None, ...]:
-        results, on_tiles_too = (out, stats, grad_out), None
-        if grad_scores is None and on_tiles.takes_attention(graph, inputs):
-            on_tiles_too = functools.partial(on_tiles.attention_backward, graph, inputs, *results)
-        tensors = (*inputs[:-3], *results, grad_scores)
+        tensors = (*inputs[:-3], out, stats, grad_out, grad_scores)
         options = (*inputs[-3:], tuple(wanted), joined)
-        grads = self._run(kernels.ATTENTION_BACKWARD, graph, tensors, options, on_tiles_too)
+        grads = self._run(kernels.ATTENTION_BACKWARD, graph, tensors, options)
         return tuple(grad if want else None for grad, want in zip(grads, wanted, strict=True))
 
     def _run(
-        self,
-        kernel: Kernel,
-        graph: Graph,
-        tensors: Sequence[Any],
-        options: tuple[Any, ...],
-        on_tiles_too: Callable[[], tuple[list[Tensor], Tensor]] | None,
+        self, kernel: Kernel, graph: Graph, tensors: Sequence[Any], options: tuple[Any, ...]
     ) -> Any:
-        """If the schedule prefers tiles and the call suits them, the gathers only stand by."""
         features = tensors[list(kernel.inputs).index(kernel.features)]
         passes = self._passes(kernel, graph, features, options)
-        tiles = passes[0].prefers_tiles and on_tiles.can_run(graph.device, features.dtype)
-        if not (tiles and on_tiles_too):
-            return guarded(self._bind(kernel, graph, features, options, passes), *tensors)
-        done, is_suspect = on_tiles_too()
-        results = [*done, *[None] * (len(kernel.results) - len(done))]
-        standing_by = [each.only_if(is_suspect) for each in passes]
-        into = [0 if each is None else each.data_ptr() for each in results]
-        guarded(self._bind(kernel, graph, features, options, standing_by, into), *tensors)
-        return tuple(results)
+        return guarded(self._bind(kernel, graph, features, options, passes), *tensors)
 
     def _passes(
         self, kernel: Kernel, graph: Graph, features: Tensor, options: tuple[Any, ...]
@@ -157,7 +135,6 @@ class FusedBackend(KernelBackend):
         features: Tensor,
         options: tuple[Any, ...],
         passes: Sequence[Schedule | None],
-        into: Sequence[int] = (),
     ) -> Callable[..., Any]:
         operator, scalars = _signature(self.name, kernel.name, features.dtype, options)
         results, norm, numbers, native_options = scalars
@@ -168,7 +145,7 @@ class FusedBackend(KernelBackend):
         elif norm is not None:
             numbers = (*(_scales(graph, norm) if any(norm) else (0, 0)), *numbers)
         plans = [each.rows.address if each else 0 for each in (*passes, None)[:2]]
-        where = (current_stream(graph.device), results, into)
+        where = (current_stream(graph.device), results)
         launch = functools.partial(operator(), *plans, *where, *numbers, *native_options)
         vars(launch)["plans"] = held  # it has only their addresses
         return launch

@@ -13,21 +13,11 @@ from edgefuse.backends.tuned import stored_settings
 from edgefuse.graph import Graph
 from edgefuse.graph.rows import Rows, into_spans
 
-_IDLE_ROUNDS = 32
-"""A launch that seldom has work should have few blocks to start."""
-
 
 class Schedule(NamedTuple):
     rows: Rows
     spans: Tensor | None = None
     """The plan points at them, so they must live as long."""
-    prefers_tiles: bool = False
-    """Those of Triton, for attention. The tiles for sums are part of the plan."""
-
-    def only_if(self, flag: Tensor) -> "Schedule":
-        """For a launch that does nothing unless this bool on the device is set."""
-        rows = self.rows.with_items(self.rows.items, only_if=flag.data_ptr(), rounds=_IDLE_ROUNDS)
-        return self._replace(rows=rows)
 
 
 def schedule_for(
@@ -93,8 +83,7 @@ def _build(
         )
         fields |= {"spans": spans.data_ptr(), "num_spans": len(spans) - 1}
     tiles = chosen.get("tiles")
-    if op == "sum" and tiles is not False and (windows := graph._windows(in_any_case=bool(tiles))):
+    suits = settings.suits_tiles(op, like, in_any_case=bool(tiles))
+    if suits and tiles is not False and (windows := graph._windows(in_any_case=bool(tiles))):
         fields |= windows.plan_fields()  # the graph keeps them alive
-    if tiles is None:
-        tiles = settings.attends_on_tiles(graph, like, locality)
-    return Schedule(rows.with_items(items, **fields), spans, op == "dot" and tiles)
+    return Schedule(rows.with_items(items, **fields), spans)

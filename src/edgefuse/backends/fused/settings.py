@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.backends.card import sm_count
 from edgefuse.graph import Graph
-from edgefuse.graph.locality import Locality, suits_attention_tiles
+from edgefuse.graph.locality import Locality
 from edgefuse.native.kernels import REDUCTIONS
 
 WHOLE_ROWS = 1024
@@ -22,8 +22,8 @@ _SPAN_BYTES = 2**17
 """Of a span's own rows. What they gather then about fills an L1 cache."""
 _SPANS_FROM_REUSE = 1.9
 _DENSE_DEGREE = 32
-_ATTENTION_TILES_FROM_BYTES = 2**32
-"""Of gathered rows. Below, Triton's launches cost the host more than they save the GPU."""
+_TILE_HEAD_WIDTH = 32
+"""Attention on tiles pads a head to this, so it gains too little on one of half the width."""
 SHARED_SCATTER_BLOCKS = 10
 """The gradient of min or max is summed in shared memory if a column fits in so many blocks."""
 
@@ -111,9 +111,11 @@ def _strip_for_l2(graph: Graph, kernel: Pass, row_bytes: int, locality: Locality
     return WHOLE_ROWS if row_bytes <= each else min(1 << (each.bit_length() - 1), WHOLE_ROWS)
 
 
-def attends_on_tiles(graph: Graph, like: Tensor, locality: Locality | None) -> bool:
-    is_large = graph.num_edges * _row_bytes(like) >= _ATTENTION_TILES_FROM_BYTES
-    return is_large and suits_attention_tiles(graph.num_edges, locality)
+def suits_tiles(op: str, like: Tensor, in_any_case: bool) -> bool:
+    """Whether a pass should take the tiles of a graph that has them."""
+    if op == "dot" and like.element_size() == 2:
+        return in_any_case or like.size(-1) > _TILE_HEAD_WIDTH // 2
+    return op == "sum"
 
 
 def maps_positions(graph: Graph) -> bool:

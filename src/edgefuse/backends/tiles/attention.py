@@ -40,7 +40,7 @@ class _DotAttention(torch.autograd.Function):
         if not graph.num_edges or not value.numel():
             out, lse = torch.zeros_like(query), None
         else:
-            out, lse = attend(graph, (query, key, value), scale, height)
+            out, lse = _attend(graph, (query, key, value), scale, height)
         ctx.save_for_backward(query, key, value, out, lse)
         return out
 
@@ -59,10 +59,10 @@ class _DotAttention(torch.autograd.Function):
 
         wanted = ctx.needs_input_grad[0], any(ctx.needs_input_grad[1:3])
         rows = (query, key, value)
-        return *gradients(graph, rows, out, lse, grad, scale, height, *wanted), None, None, None
+        return *_gradients(graph, rows, out, lse, grad, scale, height, *wanted), None, None, None
 
 
-def attend(
+def _attend(
     graph: Graph, rows: tuple[Tensor, Tensor, Tensor], scale: float, height: int | None
 ) -> tuple[Tensor, Tensor]:
     """The result and its log-sum-exp, from query, key and value. `scale` is positive."""
@@ -78,7 +78,7 @@ def attend(
     return out, lse
 
 
-def gradients(
+def _gradients(
     graph: Graph,
     rows: tuple[Tensor, Tensor, Tensor],
     out: Tensor,
@@ -86,8 +86,8 @@ def gradients(
     grad: Tensor,
     scale: float,
     height: int | None,
-    of_query: bool = True,
-    of_sources: bool = True,
+    of_query: bool,
+    of_sources: bool,
 ) -> tuple[Tensor | None, ...]:
     """Those of query, key and value."""
     num_dst, heads, size = out.shape
