@@ -57,7 +57,7 @@ constexpr Tuning kPlainExtremeTuning{
     .ids_first = !kHalf,     // try: {false | true}
 };
 // EVOLVE-BLOCK-END
-constexpr Tuning kArgmaxTuning{4, kHalf ? 640 : 512};
+constexpr Tuning kArgmaxTuning{.batch = 4, .threads = kHalf ? 640 : 512, .no_rotation = kHalf};
 constexpr Tuning kEdgeDotTuning{4, 768};
 
 #ifdef EDGEFUSE_SCORE
@@ -84,9 +84,9 @@ constexpr Tuning kBySourceTuning{
 
 // EVOLVE-BLOCK-START by-destination-tuning for attention
 constexpr Tuning kByDestinationTuning{
-    .batch = 8,                        // try: {2 | 4 | 8}
-    .threads = kHalf ? 768 : 1024,     // try: {512 | 640 | 768 | 1024 | 1280}
-    .no_rotation = kHalf && kIsGatV2,  // try: {false | true}
+    .batch = 8,                                           // try: {2 | 4 | 8}
+    .threads = kHalf ? (kGathersKey ? 896 : 768) : 1024,  // try: {512 | 640 | 768 | 1024 | 1280}
+    .no_rotation = kHalf && kIsGatV2,                     // try: {false | true}
 };
 // EVOLVE-BLOCK-END
 constexpr Tuning kShortByDestinationTuning{4, 1024, true};

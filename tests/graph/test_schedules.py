@@ -128,12 +128,26 @@ REORDERED, IN_ORDER = Locality(torch.zeros(1), 3.0), Locality(None, 20.0)
 def test_the_rules(sizes, locality, schedule, strip, monkeypatch):
     monkeypatch.setattr(settings, "sm_count", lambda _: 132)
     like = torch.empty(0, 128)
-    launch = settings.choose_launch(sizes, settings.pass_of("sum", False), like, locality, {})
+    launch = settings.choose_launch(sizes, settings.pass_of("sum", False, like), like, locality, {})
     assert (launch.schedule, launch.strip_bytes) == (schedule, strip)
     chosen = {"schedule": "spans", "strip_bytes": 512}
-    launch = settings.choose_launch(sizes, settings.pass_of("dot", True), like, locality, chosen)
+    launch = settings.choose_launch(
+        sizes, settings.pass_of("dot", True, like), like, locality, chosen
+    )
     assert (launch.schedule, launch.strip_bytes) == ("spans", 512)
     assert launch.num_spans >= 132
+
+
+def test_the_gradient_of_max_in_halves_counts_its_wider_argmax(monkeypatch):
+    monkeypatch.setattr(settings, "sm_count", lambda _: 132)
+    like = torch.empty(0, 128, dtype=torch.bfloat16)
+
+    def launch(sizes, locality, is_backward):
+        kernel = settings.pass_of("max", is_backward, like)
+        return settings.choose_launch(sizes, kernel, like, locality, {})
+
+    assert [launch(Sizes(90_000, 10), None, back).strip_bytes for back in (0, 1)] == [1024, 128]
+    assert [launch(Sizes(68_000, 10), REORDERED, back).num_spans for back in (0, 1)] == [132, 264]
 
 
 @pytest.mark.parametrize(

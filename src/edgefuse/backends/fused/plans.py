@@ -71,7 +71,7 @@ def _build(
     rows = graph._rows(chosen.get("chunk_size"))
     locality = graph._locality(measure=chosen.get("schedule") == "clustered")
     launch = settings.choose_launch(
-        graph, settings.pass_of(op, is_backward), like, locality, chosen
+        graph, settings.pass_of(op, is_backward, like), like, locality, chosen
     )
     fields = {name: getattr(launch, name) for name in ("strip_bytes", "blocks_per_sm", "rounds")}
     items, spans = rows.items, None

@@ -31,18 +31,18 @@ SHARED_SCATTER_BLOCKS = 10
 class Pass(NamedTuple):
     """What the rules need to know of a kernel."""
 
-    tensors: int = 1
-    """Of which it gathers a row for each edge."""
+    gathered: tuple[int, ...] = (1,)
+    """The size of each row that it gathers for an edge, in rows of the features."""
     is_attention: bool = False
     """Its blocks hold more registers and cost more to start, so are smaller and last longer."""
     passes_edge_values: bool = False
     """Attention's backward passes do. Each strip would then cost a scattered access an edge."""
 
 
-def pass_of(op: str, is_backward: bool) -> Pass:
-    if op in REDUCTIONS:
-        return Pass(tensors=2 if is_backward else 1)  # a gradient, and its argmax
-    return Pass(2 if op == "dot" else 1, is_attention=True, passes_edge_values=is_backward)
+def pass_of(op: str, is_backward: bool, like: Tensor) -> Pass:
+    if op in REDUCTIONS:  # going back, a gradient and its int32 argmax
+        return Pass((1, 4 // like.element_size()) if is_backward else (1,))
+    return Pass((1, 1) if op == "dot" else (1,), is_attention=True, passes_edge_values=is_backward)
 
 
 Schedule = Literal["strided", "spans", "clustered"]
@@ -71,7 +71,8 @@ def choose_launch(
     degree = graph.num_edges / max(graph.num_dst, 1)
     work = chosen.get("block_work", 1)
     processors = sm_count(graph.device)
-    waves = max(round(graph.num_dst * row_bytes / (processors * _SPAN_BYTES * work)), 1)
+    widest_bytes = row_bytes * max(kernel.gathered)
+    waves = max(round(graph.num_dst * widest_bytes / (processors * _SPAN_BYTES * work)), 1)
     schedule = chosen.get("schedule") or _schedule(locality, degree, waves)
 
     if schedule == "strided":
@@ -107,7 +108,7 @@ def _strip_for_l2(graph: Graph, kernel: Pass, row_bytes: int, locality: Locality
     fitting = _L2_BYTES // max(graph.num_src, 1)
     if fitting < _CACHE_LINE or graph.num_edges < 3 * graph.num_src or kernel.passes_edge_values:
         return WHOLE_ROWS
-    each = max(fitting // kernel.tensors, _CACHE_LINE)
+    each = max(fitting // sum(kernel.gathered), _CACHE_LINE)
     return WHOLE_ROWS if row_bytes <= each else min(1 << (each.bit_length() - 1), WHOLE_ROWS)
 
 
