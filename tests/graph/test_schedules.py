@@ -151,18 +151,21 @@ def test_the_gradient_of_max_in_halves_counts_its_wider_argmax(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("op", "width", "dtype", "suits"),
+    ("op", "width", "dtype", "edges_a_column", "takes"),
     [
-        ("sum", 4, torch.float32, True),
-        ("max", 32, torch.bfloat16, False),
-        ("dot", 32, torch.bfloat16, True),
-        ("dot", 16, torch.float16, False),
-        ("dot", 32, torch.float32, False),
-        ("gatv2", 32, torch.bfloat16, False),
+        ("sum", 4, torch.float32, 6, True),
+        ("max", 32, torch.bfloat16, 20, False),
+        ("dot", 32, torch.bfloat16, 8, True),
+        ("dot", 32, torch.bfloat16, 6, False),
+        ("dot", 16, torch.float16, 20, False),
+        ("dot", 32, torch.float32, 20, False),
+        ("gatv2", 32, torch.bfloat16, 20, False),
     ],
 )
-def test_which_passes_take_tiles(op, width, dtype, suits):
-    assert settings.suits_tiles(op, torch.empty(0, 4, width, dtype=dtype), False) == suits
+def test_which_passes_take_tiles(op, width, dtype, edges_a_column, takes):
+    like = torch.empty(0, 4, width, dtype=dtype)
+    gains = settings.gains_from_tiles(op, like, edges_a_column)
+    assert (settings.can_take_tiles(op, like) and gains) == takes
 
 
 def test_views_and_moved_copies_stay_optimized(device):

@@ -35,8 +35,12 @@ class Windows(NamedTuple):
     num_split_pieces: int
     team_shift: int
 
+    def reuse(self, num_edges: int) -> float:
+        """The edges a column."""
+        return num_edges / max(self.tile_sources.numel(), 1)
+
     def pay_for(self, num_edges: int) -> bool:
-        return num_edges >= _FEWEST_EDGES_A_COLUMN * self.tile_sources.numel()
+        return self.reuse(num_edges) >= _FEWEST_EDGES_A_COLUMN
 
     def plan_fields(self) -> dict[str, int]:
         fields = self._asdict() | {"num_pieces": len(self.pieces)}

@@ -83,7 +83,10 @@ def _build(
         )
         fields |= {"spans": spans.data_ptr(), "num_spans": len(spans) - 1}
     tiles = chosen.get("tiles")
-    suits = settings.suits_tiles(op, like, in_any_case=bool(tiles))
-    if suits and tiles is not False and (windows := graph._windows(in_any_case=bool(tiles))):
-        fields |= windows.plan_fields()  # the graph keeps them alive
+    if tiles is not False and settings.can_take_tiles(op, like):
+        windows = graph._windows(in_any_case=bool(tiles))
+        if windows and (
+            tiles or settings.gains_from_tiles(op, like, windows.reuse(graph.num_edges))
+        ):
+            fields |= windows.plan_fields()  # the graph keeps them alive
     return Schedule(rows.with_items(items, **fields), spans)

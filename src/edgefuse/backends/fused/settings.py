@@ -22,8 +22,9 @@ _SPAN_BYTES = 2**17
 """Of a span's own rows. What they gather then about fills an L1 cache."""
 _SPANS_FROM_REUSE = 1.9
 _DENSE_DEGREE = 32
-_TILE_HEAD_WIDTH = 32
-"""Attention on tiles pads a head to this, so it gains too little on one of half the width."""
+_ATTENTION_TILES_FROM_EDGES_A_COLUMN = 8
+_NARROWEST_TILED_HEAD = 17
+"""Tiles pad a head to 32 features, so they gain too little on one of half that."""
 SHARED_SCATTER_BLOCKS = 10
 """The gradient of min or max is summed in shared memory if a column fits in so many blocks."""
 
@@ -112,11 +113,14 @@ def _strip_for_l2(graph: Graph, kernel: Pass, row_bytes: int, locality: Locality
     return WHOLE_ROWS if row_bytes <= each else min(1 << (each.bit_length() - 1), WHOLE_ROWS)
 
 
-def suits_tiles(op: str, like: Tensor, in_any_case: bool) -> bool:
-    """Whether a pass should take the tiles of a graph that has them."""
-    if op == "dot" and like.element_size() == 2:
-        return in_any_case or like.size(-1) > _TILE_HEAD_WIDTH // 2
-    return op == "sum"
+def can_take_tiles(op: str, like: Tensor) -> bool:
+    return op == "sum" or (op == "dot" and like.element_size() == 2)
+
+
+def gains_from_tiles(op: str, like: Tensor, edges_a_column: float) -> bool:
+    """A graph has tiles only where a sum gains from them."""
+    is_dense = edges_a_column >= _ATTENTION_TILES_FROM_EDGES_A_COLUMN
+    return op == "sum" or (is_dense and like.size(-1) >= _NARROWEST_TILED_HEAD)
 
 
 def maps_positions(graph: Graph) -> bool:
