@@ -34,9 +34,8 @@ template <Reduce kReduce, Form kForm, Fit kFit>
 constexpr Tuning kForward = [] {
   if (kForm == Form::kGeneral) return kGeneralTuning;
   if (kReduce != Reduce::kSum) return kExtremeTuning;
-  Tuning tuning = kFit == Fit::kShortRows ? kShortSumTuning : kSumTuning;
-  if (kFit == Fit::kWideGroups) tuning.holders = tuning.batch;
-  return tuning;
+  if (kFit == Fit::kShortRows) return kShortSumTuning;
+  return kFit == Fit::kWideGroups ? kSumTuning.for_wide_groups() : kSumTuning;
 }();
 
 template <Reduce kReduce, Form kForm, Fit kFit>

@@ -70,13 +70,9 @@ class PackedExtremes {
   uint32_t places_[kLaneWords] = {};
 };
 
-// A wide group has a lane for each edge of a batch.
 template <bool kWideGroups>
-constexpr Tuning kPlainExtreme = [] {
-  Tuning tuning = kPlainExtremeTuning;
-  if (kWideGroups) tuning.holders = tuning.batch;
-  return tuning;
-}();
+constexpr Tuning kPlainExtreme =
+    kWideGroups ? kPlainExtremeTuning.for_wide_groups() : kPlainExtremeTuning;
 
 template <Reduce kReduce, bool kWideGroups>
 __global__ EF_TUNED(kPlainExtreme<kWideGroups>) void plain_extreme(Aggregate call, Layout layout,

@@ -25,6 +25,10 @@ struct Tuning {
   bool ids_first = false;
   int holders = 4;  // lanes that share the loading of a batch's ids; a group must have as many
 
+  // Which have a lane for each edge of a batch.
+  EF_INLINE constexpr Tuning for_wide_groups() const {
+    return {batch, threads, no_rotation, ids_first, batch};
+  }
   EF_INLINE constexpr int fewest_blocks() const { return ceil_div(threads, kLargestBlock); }
   EF_INLINE constexpr int largest_block() const { return threads / fewest_blocks(); }
 };

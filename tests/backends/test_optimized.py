@@ -79,6 +79,7 @@ def test_a_large_graph_repeats_its_bits_and_never_waits(name):
 
 
 @gpu
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("reduce", ["min", "max"])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("dtype", conformance.COMPLETE["cuda"])
