@@ -1,6 +1,5 @@
 // Half-precision dot attention on tensor cores: FlashAttention over a window's tiles, masked by
-// their bitmaps. A block takes one head of one piece, and each of its warps 16 of the window's
-// rows.
+// their bitmaps. A block takes one head of one piece, and each warp 16 of the window's rows.
 //
 // Tiles multiply the rows of non-neighbours too, by zero, which spreads a NaN or an infinity. They
 // also keep less of a huge score. So each kernel sets a flag if that may have happened.
