@@ -92,6 +92,11 @@ def device(request):
 
 
 @pytest.fixture
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
 def write(tmp_path):
     def write(content, name="edges.csv"):
         path = tmp_path / name

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from edgefuse.compiler.codegen import blocks
 from edgefuse.compiler.codegen.executable import Executable
@@ -19,5 +18,5 @@ def small_blocks(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _always_seeded(seeded):
+    pass

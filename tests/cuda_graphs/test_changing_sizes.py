@@ -14,12 +14,10 @@ import edgefuse as ef
 from edgefuse.cuda_graphs.changing.capacities import MOST_CAPACITIES
 from edgefuse.sampling import NeighborLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing")
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+pytestmark = [
+    pytest.mark.usefixtures("seeded"),
+    pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing"),
+]
 
 
 class Calling(torch.nn.Module):

@@ -13,12 +13,10 @@ from support.replays import assert_padding_never_shows, molecules, replayed, tra
 
 import edgefuse as ef
 
-pytestmark = pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing")
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+pytestmark = [
+    pytest.mark.usefixtures("seeded"),
+    pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing"),
+]
 
 
 def model(*layers):

@@ -11,12 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import edgefuse as ef
 
-pytestmark = pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing")
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+pytestmark = [
+    pytest.mark.usefixtures("seeded"),
+    pytest.mark.filterwarnings("ignore:edgefuse.accelerate has fused nothing"),
+]
 
 
 @dataclasses.dataclass

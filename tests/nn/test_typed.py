@@ -31,12 +31,7 @@ from torch_geometric import nn as pyg
 import edgefuse as ef
 from edgefuse.nn._base import FusedLayer
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+pytestmark = [pytest.mark.usefixtures("seeded"), pytest.mark.slow]
 
 
 @pytest.mark.parametrize("kind", [pyg.RGCNConv, pyg.FastRGCNConv])

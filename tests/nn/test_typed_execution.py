@@ -29,12 +29,7 @@ import edgefuse as ef
 from edgefuse.graph import cache
 from edgefuse.nn._pairs import Pairs
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+pytestmark = [pytest.mark.usefixtures("seeded"), pytest.mark.slow]
 
 
 class Operations(TorchDispatchMode):
