@@ -76,7 +76,7 @@ __global__ __launch_bounds__(kBlockThreads,
 }
 
 // By destination it gives the query's gradient, and by source those of key and value. Each computes
-// the weights again, which is quicker than to store them.
+// the weights again, so nothing is stored for each edge.
 template <int kStrips, bool kIsBySource>
 __global__ __launch_bounds__(kBlockThreads, kResidentBlocks<kStrips>) void backward_on_tiles(
     AttentionBackward call, const RowSummary* summaries, MergeSpace space, bool* is_suspect) {
